@@ -113,7 +113,31 @@ def test_the_distance_from_float64_is_that_of_the_outputs():
     launch = lambda x, out: out.copy_(x.exp())
     arena.learn(lambda: launch(*arena.args), reads=[0], writes=[1])
     exact = x.double().exp()
-    assert Truth(arena, launch).inductor_error == pytest.approx(float((x.exp() - exact).norm() / exact.norm()))
+    error = float((x.exp() - exact).norm() / exact.norm())
+    assert Truth(arena, launch).inductor_errors == {torch.bfloat16: pytest.approx(error)}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_padding_between_rows_does_not_hide_an_error(in_place):
+    x, padded = torch.randn(20, 50), torch.full((20, 64), 1e38)
+    arena = arena_for(x=x, out=padded[:, :50].copy_(x))
+    launch = lambda x, out: out.exp_() if in_place else out.copy_(x.exp())
+    arena.learn(lambda: launch(*arena.args), reads=[0, 1][: 1 + in_place], writes=[1])
+    truth = Truth(arena, launch)
+    arena.args[1].copy_(x.exp() * (1 + 1e-5))
+    assert truth.errors() == {torch.float32: pytest.approx(1e-5, rel=0.05)}
+    assert truth.objection(truth.errors(), slack=0) and not truth.objection(truth.errors(), slack=1e-4)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1 + 1e-5, False)])
+def test_a_narrow_output_does_not_hide_the_error_of_a_wide_one(factor, passes):
+    x = torch.randn(500)
+    arena = arena_for(x=x, narrow=torch.empty_like(x).bfloat16(), wide=torch.empty_like(x))
+    launch = lambda x, narrow, wide, factor=1: (narrow.copy_(x.exp()), wide.copy_(x.exp() * factor))
+    arena.learn(lambda: launch(*arena.args), reads=[0], writes=[1, 2])
+    truth = Truth(arena, launch)
+    launch(*arena.args, factor)
+    assert (truth.objection(truth.errors(), slack=0) == "") == passes
 
 
 def test_saved_state_restores_views_and_gradients():

@@ -260,6 +260,14 @@ def test_a_hand_written_kernel_inside_a_function_is_tuned_too(tune):
     assert_as_in_float64(tuning.compiled(x), lambda x: x.cos() + 1, x)
 
 
+def test_the_padding_of_an_output_does_not_count_toward_its_error(tune):
+    padded = torch.full((64, 5056), 1e38, dtype=torch.bfloat16, device="cuda")
+    x = padded[:, :5001].normal_()
+    tuning = tune(lambda x: x.copy_(x.softmax(-1)), x, trials=2)
+    errors = [kernel.winner.error for kernel in tuning.record.used if kernel.winner.error]
+    assert 1e-3 < max(errors) < 3e-3  # bf16's rounding
+
+
 def test_variants_are_measured_against_float64(tune):
     fn, x = (lambda x: x.softmax(-1)), normal(64, 5001, dtype=torch.bfloat16)
     tuning = tune(fn, x, trials=2)

@@ -56,7 +56,9 @@ def test_a_tuning_is_compared_with_its_defaults(tmp_path):
 def test_on_a_card_inspection_shows_what_was_timed(tune):
     x = torch.randn(2048, 50257, dtype=torch.bfloat16, device="cuda")
     tuning = tune(normaliser, x, trials=2)
-    expected, (kernel, *_) = tuning.compiled(x), tk.inspect(tuning.compiled, x).kernels
+    expected, pins = tuning.compiled(x), tuning.compiled.pinned()
+    kernel = tk.inspect(tuning.compiled, x).kernels[0]
+    assert tuning.compiled.pinned() == pins
     winner = tuning.trials.query("is_winner").iloc[0]
     assert (kernel.config_basis, kernel.registers) == ("tuned", winner.registers)
     assert kernel.config.items() >= tuning.kernels[0].winner.config.items() and torch.equal(

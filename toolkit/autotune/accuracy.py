@@ -1,5 +1,6 @@
 """How far a kernel's outputs lie from those of the same kernel run in float64."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,11 +11,8 @@ from toolkit.autotune.jobs import View, flat
 
 GROWTH = 1.5
 
-
-def allowed_error(inductor_error: float, is_float64: bool, slack: float) -> float:
-    """Half again Inductor's own error; and no less than one rounding of the arithmetic, below which all is noise."""
-    rounding = torch.finfo(torch.float64 if is_float64 else torch.float32).eps
-    return max(GROWTH * inductor_error, rounding) + slack
+# For each type of output, the largest relative error. Taken as one, bf16's rounding would hide a loss in float32.
+Errors = dict[torch.dtype, float]
 
 
 class Truth:
@@ -33,14 +31,30 @@ class Truth:
 
         launch_twin(*map(widened, arena.job.args, arena.args))
         self._results = {buffer: values for buffer, values in wide.items() if buffer in arena.expected}
-        self.is_float64 = any(self._dtypes[buffer] == torch.float64 for buffer in self._results)
-        self.inductor_error = self._error_of(arena.expected)
+        # What the kernel leaves alone does not count. The padding between rows holds anything, and would swamp a norm.
+        for buffer, values in self._results.items():
+            for after, before in closeness.chunk_pairs(values, flat(arena.work[buffer], self._dtypes[buffer])):
+                after.masked_fill_(after == before.double(), math.nan)
+        self.inductor_errors = self._errors_of(arena.expected)
 
-    def error(self) -> float:
-        """The relative distance of the arena's outputs, as they stand, from the float64 ones."""
-        return self._error_of(dict(enumerate(self._arena.work)))
+    def errors(self) -> Errors:
+        """Those of the arena's outputs as they stand."""
+        return self._errors_of(dict(enumerate(self._arena.work)))
 
-    def _error_of(self, buffers: dict[int, torch.Tensor]) -> float:
-        got = [flat(buffers[buffer], self._dtypes[buffer]) for buffer in self._results]
-        # Where the narrow type overflows, the comparison with Inductor's own outputs has spoken already.
-        return closeness.relative_difference(got, list(self._results.values()), finite_only=True)
+    def objection(self, errors: Errors, slack: float) -> str:
+        """Why these are too large; "" if they are not. Below one rounding of the arithmetic, all is noise."""
+        for dtype, error in errors.items():
+            own = self.inductor_errors[dtype]
+            rounding = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+            if error > max(GROWTH * own, rounding) + slack:
+                return f"lies {error:.2g} from the float64 result, where Inductor's lies {own:.2g}"
+        return ""
+
+    def _errors_of(self, buffers: dict[int, torch.Tensor]) -> Errors:
+        errors: Errors = {}
+        for buffer, exact in self._results.items():
+            dtype = self._dtypes[buffer]
+            # Where the narrow type overflows, the comparison with Inductor's own outputs has spoken already.
+            error = closeness.relative_difference([flat(buffers[buffer], dtype)], [exact], finite_only=True)
+            errors[dtype] = max(error, errors.get(dtype, 0.0))
+        return errors

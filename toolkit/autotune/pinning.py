@@ -75,8 +75,9 @@ class Pinner:
         self._launchers: dict[tuple[str, int], Launcher] = {}
 
     def report(self) -> PinReport:
-        """Which kernels launch a winner, of those compiled so far."""
-        return PinReport(tuple(self._pins.values()))
+        """Which kernels launch a winner, of those compiled so far. One that was compiled twice shows once."""
+        distinct = {(slot.program.outline().key, repr(pin)): pin for slot, pin in self._pins.items()}
+        return PinReport(tuple(distinct.values()))
 
     def pin(self, slots: Sequence[Slot], quiet: bool = False) -> None:
         strangers = []
@@ -97,7 +98,8 @@ class Pinner:
             )
 
     def _leave(self, slot: Slot, reason: str) -> None:
-        self._pins[slot], slot.run = Pin(slot.program.name, DEFAULT, None, reason), slot.default
+        self._pins[slot] = Pin(slot.program.name, DEFAULT, None, reason)
+        slot.run, slot.winner = slot.default, lambda: None
 
     def _first_launch(self, slot: Slot, kernel: KernelTuning, *args: Any, **kwargs: Any) -> object:
         key = kernel.key, torch.cuda.current_device()
@@ -116,7 +118,7 @@ class Pinner:
 
     def _usable_winner(self, slot: Slot, kernel: KernelTuning) -> tuple[GeneratedProgram, Config] | None:
         try:
-            return self._winner(slot, kernel) if self._pins[slot].config else None
+            return self._winner(slot, kernel)
         except ToolkitError:
             return None
 

@@ -53,7 +53,7 @@ class Rig:
         self._reference: Candidate | None = None
         self._learnt = Outcome()
         self._truth: accuracy.Truth | None = None
-        self._errors: dict[str, float] = {}
+        self._errors: dict[str, accuracy.Errors] = {}
         self._ready: dict[tuple[str, str], Ready] = {}
         self._launch_us = 0.0
 
@@ -110,17 +110,17 @@ class Rig:
         if verdict.status or candidate.variant == DEFAULT or self._truth is None:
             return verdict
         if candidate.variant not in self._errors:
-            self._errors[candidate.variant] = self._truth.error()
-        error, own = self._errors[candidate.variant], self._truth.inductor_error
-        if error > accuracy.allowed_error(own, self._truth.is_float64, slack):
-            return Outcome("inaccurate", f"lies {error:.2g} from the float64 result, where Inductor's lies {own:.2g}")
+            self._errors[candidate.variant] = self._truth.errors()
+        if objection := self._truth.objection(self._errors[candidate.variant], slack):
+            return Outcome("inaccurate", objection)
         return verdict
 
     def _error(self, candidate: Candidate) -> float | None:
         """The distance from float64 of the candidate that was checked last."""
         if self._truth is None:
             return None
-        return self._truth.error() if candidate.variant == DEFAULT else self._errors[candidate.variant]
+        errors = self._truth.errors() if candidate.variant == DEFAULT else self._errors[candidate.variant]
+        return max(errors.values(), default=0.0)
 
     def _find_truth(self) -> bool:
         try:

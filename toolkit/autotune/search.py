@@ -106,11 +106,11 @@ class Search:
 
     @staticmethod
     def _is_dispensable(step: _Step) -> bool:
-        space, leader = step.lane.space, step.task.leader
-        if step.index is None:
-            leads = leader is not None and leader.variant == step.lane.variant
-            return not (leader and leads and step.trial.config in space.beyond(leader.config))
-        return step.index >= space.required and len(step.lane.explorer.times_us) >= FEWEST_TRIALS
+        lane = step.lane
+        if step.index is not None:
+            return step.index >= lane.space.required and len(lane.explorer.times_us) >= FEWEST_TRIALS
+        leader = step.task.leader
+        return not (leader and leader.variant == lane.variant and step.trial.config in lane.space.beyond(leader.config))
 
     def _search_key(self, task: Task, lane: Lane) -> str:
         slack = self.settings.slack if lane.variant != DEFAULT else 0
