@@ -22,7 +22,7 @@ def _step(model: Any, *args: Tensor) -> tuple[Tensor, ...]:
     return torch.autograd.grad(model(*args), list(model.parameters()))
 
 
-def _compare(model: nn.Module, args: tuple[Tensor, ...], rivals: Mapping[str, nn.Module]) -> Figures:
+def _compare(model: nn.Module, args: tuple[Tensor, ...], rivals: Mapping[str, Any]) -> Figures:
     torch.compiler.reset()
     start = time.perf_counter()
     tuning = tk.tune(model, *args, backward=True, store=False, progress=False)
@@ -34,11 +34,11 @@ def _compare(model: nn.Module, args: tuple[Tensor, ...], rivals: Mapping[str, nn
         return [torch.cat([gradient.flatten() for gradient in gradients])]
 
     exact = joined(_step(copy.deepcopy(model).double(), *(a.double() if a.is_floating_point() else a for a in args)))
-    errors = {name: relative_difference(joined(steps[name](*args)), exact) for name in ("default", "toolkit")}
+    errors = {name: relative_difference(joined(steps[name](*args)), exact) for name in steps}
     del exact
     if not errors["toolkit"] <= 1.5 * errors["default"]:
         raise AssertionError(f"the gradients' distances from float64 are {errors}")
-    result = tk.bench(steps, *args)
+    result = tk.bench(steps, *args, rounds=15)
     times = {name: result[name].median_us for name in steps}
     kernels_us = sum(k.launches * k.baseline.timing.median_us for k in tuning.record.used if k.baseline)
     return {
@@ -57,10 +57,11 @@ def gpt() -> Figures:
     with torch.device("cuda"):
         model = Decoder(depth=6, width=768, context=1024, vocabulary=50257).bfloat16()
         args = tuple(torch.randint(50257, (16, 1024)) for _ in range(2))
-    rivals = {}
+    rivals: dict[str, Any] = {}
     if layers := liger.layers():
-        rivals["liger"] = copy.deepcopy(model)
-        rivals["liger"].layers = layers
+        with_liger = copy.deepcopy(model)
+        with_liger.layers = layers
+        rivals = {"liger": with_liger, "liger_compiled": torch.compile(with_liger, dynamic=False)}
     return _compare(model, args, rivals)
 
 
