@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from toolkit.autotune import closeness
 from toolkit.errors import ToolkitError
 
 # A timing process needs a context, a buffer that evicts L2, and temporaries for its comparisons.
@@ -62,6 +63,7 @@ class SavedState:
     def __init__(self) -> None:
         self._saved: dict[tuple[torch.device, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._floats: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def keep(self, values: Iterable[Any]) -> None:
         for tensor in values:
@@ -70,6 +72,11 @@ class SavedState:
             live = storage_bytes(tensor)
             if live.numel() and (live.device, live.data_ptr()) not in self._saved:
                 self._saved[live.device, live.data_ptr()] = live, stash(live)
+            if live.numel() and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 1:
+                shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+                view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)  # autograd does not see its writes
+                view.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, tensor.stride())
+                self._floats[view.device, view.data_ptr(), view.dtype, view.shape, view.stride()] = view
             if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._gradients:
                 self._gradients[id(tensor)] = tensor, tensor.grad
                 self.keep([tensor.grad])
@@ -83,6 +90,13 @@ class SavedState:
     def changed(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """(live, saved) for each storage that differs from its copy."""
         return [(live, saved) for live, saved in self._saved.values() if not same_bytes(live, saved)]
+
+    def nudge(self, device: torch.device) -> None:
+        """Move each float there one step toward zero, until a restore. Whole numbers may be indices, and stay."""
+        for view in self._floats.values():
+            bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[view.itemsize]
+            for piece in closeness.pieces(view) if view.device == device else ():
+                piece.view(bits).sub_((piece.frac().abs() > 0).to(bits))  # not every torch has nextafter for fp16
 
     def restore(self, changed: list[tuple[torch.Tensor, torch.Tensor]] | None = None) -> None:
         """Put everything back. A caller that knows what changes can pass it, and save the comparison."""

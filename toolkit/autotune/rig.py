@@ -112,6 +112,7 @@ class Rig:
         if candidate.variant not in self._errors:
             self._errors[candidate.variant] = self._truth.errors()
         if objection := self._truth.objection(self._errors[candidate.variant], slack):
+            del self._errors[candidate.variant]  # another config adds in another order, and may pass
             return Outcome("inaccurate", objection)
         return verdict
 

@@ -7,14 +7,12 @@ from functools import partial
 import torch
 
 from toolkit._seam.tuning.code_shapes import CODE_SHAPES
-from toolkit.autotune import clock, closeness, memory
+from toolkit.autotune import clock, memory
 from toolkit.autotune.capture import Build
+from toolkit.autotune.drift import Drift, Move
 from toolkit.autotune.pinning import Pinner
 from toolkit.records.timing import Timing
 from toolkit.records.tuning import DEFAULT, TuningRecord
-
-# Each kernel has been checked closely by itself. Rounding differences grow through a deep model, so this is wide.
-LARGEST_DIFFERENCE = 0.1
 
 
 def decide(
@@ -33,24 +31,25 @@ def decide(
 def _decide(
     record: TuningRecord, rival: Build, builds: list[Build], state: memory.SavedState
 ) -> tuple[TuningRecord, Build]:
-    def run(call: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    device = torch.device("cuda", torch.cuda.current_device())
+
+    def run(call: Callable[[], list[torch.Tensor]], nudged: bool = False) -> list[torch.Tensor]:
         state.restore()
-        with torch.random.fork_rng([torch.cuda.current_device()]):
+        if nudged:
+            state.nudge(device)
+        with torch.random.fork_rng([device]):
             return call()
 
     default = _runner(rival, None)
-    expected = [memory.stash(output) for output in run(default)]
-    # A function that is not repeatable, such as one that draws from Python's `random`, differs from itself.
-    allowed = LARGEST_DIFFERENCE + 2 * closeness.relative_difference(run(default), expected)
+    drift = Drift(partial(run, default), partial(run, default, nudged=True))
     entrants = []
     for build in builds:
-        difference = closeness.relative_difference(run(_runner(build, record)), expected)
-        if difference <= allowed:
-            entrants.append(build)
-        else:
-            note = f"With the winners of the {build.code_shape} code shape the results moved by {difference:.2g}"
-            record = replace(record, notes=(*record.notes, f"{note} of their size, so they are not used."))
-    del expected
+        move = drift.judge(run(_runner(build, record)))
+        entrants += [build] if move.allowed else []
+        if not move.allowed or move.rounding is not None:
+            record = replace(record, notes=(*record.notes, _note(build, move)))
+    del drift
+    run(default)  # what differs from the saved state must be what the function changes, and no nudge
     before, *after = _time([default, *(_runner(build, record) for build in entrants)], state)
     ranked = sorted(zip(after, entrants, strict=True), key=lambda entry: entry[0].median_us)
     ties = [entry for entry in ranked if entry[0].ties(ranked[0][0])]
@@ -64,6 +63,13 @@ def _decide(
     )
     words = "Together the winners did no better than the defaults, which stay"
     return replace(_choose(record, rival, kernels), default=before, tuned=before, explanation=words), rival
+
+
+def _note(build: Build, move: Move) -> str:
+    note = f"With the winners of the {build.code_shape} code shape a result moved by {move.difference:.2g} of its size"
+    if move.allowed:
+        return f"{note}. They are allowed, because one rounding of the inputs moves it by {move.rounding:.2g}."
+    return f"{note}, so they are not used."
 
 
 def _choose(record: TuningRecord, build: Build, kernels: tuple | None = None) -> TuningRecord:
