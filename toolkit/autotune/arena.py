@@ -11,7 +11,6 @@ from toolkit.autotune.jobs import Job, Outcome, View, flat
 
 GUARD_BYTES = 64 << 10
 _GUARD = 0x5A
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Launch = Callable[[], object]
 
@@ -155,11 +154,11 @@ class Arena:
         return Outcome("out-of-bounds", f"stores outside the memory of {self._owners[hits.index(True)].name}")
 
     def _bits(self, view: View) -> torch.Tensor:
-        return view.of(self.work[view.buffer], _BITS[view.dtype.itemsize])
+        return view.of(self.work[view.buffer], memory.BITS[view.dtype.itemsize])
 
     def _typed(self, raw: torch.Tensor, buffer: int) -> torch.Tensor:
         dtype = self._owners[buffer].dtype
-        return flat(raw, dtype if dtype.is_floating_point else _BITS[dtype.itemsize])
+        return flat(raw, dtype if dtype.is_floating_point else memory.BITS[dtype.itemsize])
 
     def _pairs(self, buffer: int, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return closeness.chunk_pairs(self._typed(self.work[buffer], buffer), self._typed(other, buffer))
@@ -171,7 +170,7 @@ class Arena:
         largest = torch.zeros((), device=self.device, dtype=torch.float64)
         pieces = zip(self._pairs(buffer, self.expected[buffer]), self._pairs(buffer, self.start[buffer]), strict=True)
         for (got, expected), (_, start) in pieces:
-            now, first, before = (values.view(_BITS[dtype.itemsize]) for values in (got, expected, start))
+            now, first, before = (values.view(memory.BITS[dtype.itemsize]) for values in (got, expected, start))
             same = (now == first) | ((now == _poison(dtype)) & (first == before))  # or written by neither run
             change = torch.where(same, 0, closeness.widen(got) - closeness.widen(expected)).abs()
             if change.numel():
@@ -185,7 +184,7 @@ class Arena:
         left = {view.name: self._unwritten(view) for view in self._poisoned}
         touched = sum(math.prod(view.shape) - left[view.name] for view in self._poisoned)
         for buffer in self.expected.keys() & self.accumulated:
-            bits = _BITS[self._owners[buffer].dtype.itemsize]
+            bits = memory.BITS[self._owners[buffer].dtype.itemsize]
             touched += int(
                 sum((a.view(bits) != b.view(bits)).sum() for a, b in self._pairs(buffer, self.start[buffer]))
             )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from toolkit._seam.tuning.runtime import tensors_in
-from toolkit.autotune import clock
+from toolkit.autotune import clock, memory
 from toolkit.autotune.closeness import relative_difference
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform
@@ -43,8 +43,7 @@ class Bench(Result[Comparison]):
 def distinct_bytes(tensors: Sequence[torch.Tensor]) -> int:
     """The bytes of the tensors, counting a repeated or broadcast element once."""
     sizes = {
-        (t.data_ptr(), t.shape, t.stride()): t.itemsize
-        * math.prod(size if stride else min(size, 1) for size, stride in zip(t.shape, t.stride(), strict=True))
+        (t.data_ptr(), t.shape, t.stride()): t.itemsize * math.prod(memory.distinct_shape(t.shape, t.stride()))
         for t in tensors
         if t.layout == torch.strided
     }

@@ -64,8 +64,7 @@ class View:
     @property
     def nbytes(self) -> int:
         """Counts a broadcast element once."""
-        sizes = zip(self.shape, self.stride, strict=True)
-        return self.dtype.itemsize * math.prod(size if stride else min(size, 1) for size, stride in sizes)
+        return self.dtype.itemsize * math.prod(memory.distinct_shape(self.shape, self.stride))
 
     def of(self, raw: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         typed = flat(raw, dtype or self.dtype)

@@ -1,7 +1,7 @@
 """Copies of the user's memory: on the card where it has room, else on the host."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,18 @@ from toolkit.errors import ToolkitError
 # A timing process needs a context, a buffer that evicts L2, and temporaries for its comparisons.
 WORKER_BYTES = 1280 << 20
 _HOST_CHUNK_BYTES = 32 << 20
+# By item size, the type through which a value's bits are read.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """All of a tensor's storage as bytes. Through it, a copy keeps every stride, offset and alias."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def distinct_shape(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The shape that holds a broadcast element once."""
+    return [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
 
 
 def free_bytes(device: torch.device) -> int:
@@ -73,7 +80,7 @@ class SavedState:
             if live.numel() and (live.device, live.data_ptr()) not in self._saved:
                 self._saved[live.device, live.data_ptr()] = live, stash(live)
             if live.numel() and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 1:
-                shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+                shape = distinct_shape(tensor.shape, tensor.stride())
                 view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)  # autograd does not see its writes
                 view.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, tensor.stride())
                 self._floats[view.device, view.data_ptr(), view.dtype, view.shape, view.stride()] = view
@@ -94,7 +101,7 @@ class SavedState:
     def nudge(self, device: torch.device) -> None:
         """Move each float there one step toward zero, until a restore. Whole numbers may be indices, and stay."""
         for view in self._floats.values():
-            bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[view.itemsize]
+            bits = BITS[view.itemsize]
             for piece in closeness.pieces(view) if view.device == device else ():
                 piece.view(bits).sub_((piece.frac().abs() > 0).to(bits))  # not every torch has nextafter for fp16
 

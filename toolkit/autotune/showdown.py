@@ -45,7 +45,8 @@ def _decide(
     entrants = []
     for build in builds:
         move = drift.judge(run(_runner(build, record)))
-        entrants += [build] if move.allowed else []
+        if move.allowed:
+            entrants.append(build)
         if not move.allowed or move.rounding is not None:
             record = replace(record, notes=(*record.notes, _note(build, move)))
     del drift
