@@ -1,13 +1,16 @@
-"""Compile programs for an H100 in one child, and run their kernels' variants in the emulator."""
+"""Compile programs for an H100 in one child, and run their kernels' variants in the emulator, or on a GPU."""
 
 import functools
 import traceback
 import warnings
 from dataclasses import dataclass, field
 
+import pytest
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from toolkit._seam import generated
+from toolkit._seam.tuning.programs import GeneratedProgram
 from toolkit.autotune import rewrites
 from toolkit.codegen.isolation import on_target
 from toolkit.emulator.launching import run_generated
@@ -33,6 +36,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Inductor's own kernels give the outcome that has no `names`."""
+
     names: tuple
     config: dict
     args: tuple
@@ -43,20 +48,49 @@ load = functools.cache(generated.load)
 
 
 def run_all(cases):
-    """For each case, the outcome of each variant of each kernel, or the text of an error."""
-    launcher = _Launcher()
+    """For each case, the outcomes of Inductor's kernels and of each variant of each, or the text of an error."""
+    launcher = _Launcher(run_generated, _emulate_variant)
 
     def work():
         warnings.simplefilter("error", ToolkitWarning)
         results = {}
         for name, case in cases.items():
             try:
-                results[name] = list(_outcomes(case, launcher))
+                results[name] = list(_outcomes(case, launcher, "cpu"))
             except Exception:
                 results[name] = traceback.format_exc(limit=-3)
         return results
 
     return on_target("h100", work, on_launch=launcher)
+
+
+def in_batches(cases, request, test):
+    """A function from the name of one of `test`'s cases to its outcomes in the emulator."""
+    chosen = [item.callspec.id for item in request.session.items if getattr(item, "function", None) is test]
+    known = {}
+
+    def outcomes(name):
+        """A child costs a second to start, so each runs a few cases: not all, which another worker may be given."""
+        if name not in known:
+            known.update(run_all({each: cases[each] for each in chosen[chosen.index(name) :][:8]}))
+        assert not isinstance(known[name], str), known[name]
+        return known[name]
+
+    return outcomes
+
+
+def run_on_gpu(case):
+    """The outcomes of one case on the current GPU."""
+    run = CachingAutotuner.run
+    launcher = _Launcher(lambda kernel, args: run(kernel, *args, stream=_stream()), _launch_variant)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CachingAutotuner, "run", lambda kernel, *args, **_: launcher(kernel, args))
+        return list(_outcomes(case, launcher, "cuda"))
+
+
+def eager(case, args):
+    """The program's outputs in eager float64."""
+    return _listed(case.fn(*[arg.double() if arg.is_floating_point() else arg.clone() for arg in args]))
 
 
 def capture(cases):
@@ -81,14 +115,19 @@ def _compiled(case):
     return torch.compile(case.fn, dynamic=case.dynamic, options={"split_reductions": False, **case.options})
 
 
-def _copy(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+def _listed(outputs):
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def _outcomes(case, launcher):
+def _outcomes(case, launcher, device):
     compiled = _compiled(case)
+
+    def call(args):
+        copies = [torch.empty_strided(a.shape, a.stride(), dtype=a.dtype, device=device).copy_(a) for a in args]
+        return [output.cpu() for output in _listed(compiled(*copies))]
+
     launcher.seen, launcher.chosen = {}, None
-    compiled(*map(_copy, case.args))
+    yield Outcome((), {}, case.args, call(case.args))
     for name, source in list(launcher.seen.items()):
         for number, variant in enumerate(rewrites.variants(source, name, case.approximate)):
             configs = [variant.seeds[number % len(variant.seeds)]]
@@ -97,9 +136,7 @@ def _outcomes(case, launcher):
             for config in configs:
                 launcher.chosen = source, variant, config
                 for args in (case.args, *case.more_args):
-                    outputs = compiled(*map(_copy, args))
-                    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-                    yield Outcome(variant.names, config, args, outputs)
+                    yield Outcome(variant.names, config, args, call(args))
 
 
 def _other_config(variant):
@@ -112,18 +149,32 @@ def _other_config(variant):
     return config
 
 
+def _stream():
+    return torch.cuda.current_stream().cuda_stream
+
+
+def _emulate_variant(source, name, config, args):
+    run_generated(load(source, name), args, config)
+
+
+def _launch_variant(source, name, config, args):
+    program = GeneratedProgram(source, name)
+    program.launcher(config, program.compile(config))(*args, stream=_stream())
+
+
 class _Launcher:
     seen, chosen = {}, None
+
+    def __init__(self, run_kernel, run_variant):
+        self.run_kernel, self.run_variant = run_kernel, run_variant
 
     def __call__(self, kernel, args):
         source, name = generated.module_source(kernel), generated.name_of(kernel)
         self.seen[name] = source
-        if self.chosen is None:
-            return
-        for parameter, arg in zip(kernel.fn.arg_names, args, strict=False):
+        for parameter, arg in zip(kernel.triton_meta["signature"], args, strict=False):
             if parameter.startswith("out_ptr") and parameter not in kernel.mutated_arg_names:
                 arg.fill_(POISON)
-        if source == self.chosen[0]:
-            run_generated(load(self.chosen[1].source, name), args, self.chosen[2])
+        if self.chosen and source == self.chosen[0]:
+            self.run_variant(self.chosen[1].source, name, self.chosen[2], args)
         else:
-            run_generated(kernel, args)
+            self.run_kernel(kernel, args)

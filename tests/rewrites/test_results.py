@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.rewrites.harness import LOOPED, Case, run_all
+from tests.rewrites.harness import LOOPED, Case, eager, in_batches
 from toolkit.autotune.rewrites.registry import REWRITES
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -170,21 +170,7 @@ for _number in range(4):
 
 @pytest.fixture(scope="module")
 def results(request):
-    items = [item for item in request.session.items if getattr(item, "function", None) is test_variants_equal_eager]
-    chosen, known = [item.callspec.id for item in items], {}
-
-    def outcomes(name):
-        """A child costs a second to start, so each runs a few cases: not all, which another worker may be given."""
-        if name not in known:
-            known.update(run_all({each: CASES[each] for each in chosen[chosen.index(name) :][:8]}))
-        return known[name]
-
-    return outcomes
-
-
-def eager(case, args):
-    outputs = case.fn(*[arg.double() if arg.is_floating_point() else arg.clone() for arg in args])
-    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+    return in_batches(CASES, request, test_variants_equal_eager)
 
 
 ON_EVERY_TORCH = ("cross_entropy", "softmax_short", "group_norm")
@@ -194,8 +180,7 @@ ON_EVERY_TORCH = ("cross_entropy", "softmax_short", "group_norm")
     "name", [pytest.param(name, marks=[pytest.mark.contract] * (name in ON_EVERY_TORCH)) for name in CASES]
 )
 def test_variants_equal_eager(results, name):
-    case, outcomes = CASES[name], results(name)
-    assert not isinstance(outcomes, str), outcomes
+    case, outcomes = CASES[name], [outcome for outcome in results(name) if outcome.names]
     offered = {step for outcome in outcomes for step in outcome.names}
     assert set(case.wanted.split()) <= offered
     assert not set(case.unwanted.split()) & offered

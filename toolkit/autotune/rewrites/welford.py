@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from toolkit.autotune.rewrites.analysis import is_row_mask
 from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.moments import moments
 from toolkit.autotune.rewrites.syntax import calls, find, match, reads, text, writes
 
 
@@ -47,17 +48,13 @@ def _read(kernel: Kernel, loop: ast.For, step: ast.stmt) -> Welford:
     return Welford(loop, step, updates, end, holes["value"], masks.pop(), state, tuple(text(results[k]) for k in "abc"))
 
 
-# The second sum also corrects the rounding of the first.
 _MERGE = """
 @triton.jit
-def merge_moments(mean, m2, lane, length, axis: tl.constexpr):
+def merge_moments(means, m2s, lane, length, axis: tl.constexpr):
     count = ((length - lane + (lane.shape[1] - 1)) // lane.shape[1]).to(tl.float32)
-    rough = tl.sum(mean * (count / length), axis)
-    apart = tl.where(count > 0, mean - rough[:, None], 0.0)
-    error = tl.sum(apart * count, axis) / length
-    apart -= error[:, None]
-    return tl.where(error == error, rough + error, rough), tl.sum(m2 + apart * count * apart, axis)
-"""
+    {}
+    return mean, m2
+""".format("\n    ".join(moments("mean", "m2", "means", "count > 0", "length", "count", "m2s")))
 
 
 def count_by_turns(kernel: Kernel, found: Welford, mask: str) -> None:

@@ -7,6 +7,7 @@ import sympy
 from toolkit.autotune.rewrites.analysis import Shapes, is_row_mask, need_whole_rows
 from toolkit.autotune.rewrites.kernel import Kernel, need
 from toolkit.autotune.rewrites.memory import Access, Quotient, Remainder, accesses, index, names_in, symbol
+from toolkit.autotune.rewrites.moments import moments
 from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two, powers
 from toolkit.autotune.rewrites.syntax import expression, find, integer, reads, replaced, statements, text, writes
@@ -38,17 +39,13 @@ def join_channels(kernel: Kernel) -> None:
     loop.iter = expression(f"tl.range(0, {pixels}, R0_BLOCK)")
     ((old, _),) = find("r0_mask = $mask", loop.body)
     kernel.splice(old, f"r0_mask = (r0_index < {pixels}) & (xchannel < XBLOCK * {channels})")
-    kernel.splice(
-        found.end,
-        f"""
-        {mean}_each, {m2}_each = merge_moments({found.state[0]}, {found.state[1]}, r0_base, {pixels}, 1)
-        xmember = tl.arange(0, XLANES)[None, :] // {channels} == tl.arange(0, XBLOCK)[:, None]
-        {mean} = tl.sum(tl.where(xmember, {mean}_each[None, :], 0.0), 1) / {channels}
-        {mean}_apart = {mean}_each[None, :] - {mean}[:, None]
-        {m2} = tl.sum(tl.where(xmember, {m2}_each[None, :] + {mean}_apart * {mean}_apart * {pixels}, 0.0), 1)
-        {count} = tl.zeros([XBLOCK], tl.float32) + r0_numel
-        """,
-    )
+    lines = [
+        f"{mean}_each, {m2}_each = merge_moments({found.state[0]}, {found.state[1]}, r0_base, {pixels}, 1)",
+        f"xmember = tl.arange(0, XLANES)[None, :] // {channels} == tl.arange(0, XBLOCK)[:, None]",
+        *moments(mean, m2, f"{mean}_each[None, :]", "xmember", str(length), f"{pixels}.0", f"{m2}_each[None, :]"),
+        f"{count} = tl.zeros([XBLOCK], tl.float32) + r0_numel",
+    ]
+    kernel.splice(found.end, "\n".join(lines))
     kernel.prune()
     need(not (reads(loop) - writes(loop)) & Shapes(kernel).along("x"), "a loop that uses nothing else of its row")
     later = reads(ast.Module(kernel.body[kernel.body.index(loop) + 1 :], []))

@@ -7,6 +7,7 @@ from toolkit.autotune.rewrites.helpers import ROW_MAX
 from toolkit.autotune.rewrites.kernel import Kernel, need
 from toolkit.autotune.rewrites.lanes import set_row_block
 from toolkit.autotune.rewrites.memory import accesses, index, names_in, reads_back
+from toolkit.autotune.rewrites.moments import correct_means, moments
 from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two, powers, rows_on_chip
 from toolkit.autotune.rewrites.syntax import calls, find, replaced, statements, text
@@ -28,6 +29,7 @@ def one_pass(kernel: Kernel) -> None:
     _plain_variance(kernel)
     for loop in kernel.row_loops():
         kernel.splice(loop, statements("r0_offset = 0") + loop.body)
+    correct_means(kernel)
     _load_once(kernel)
     kernel.prune()
     width = power_of_two(length)
@@ -58,15 +60,8 @@ def _plain_variance(kernel: Kernel) -> None:
         mean, m2, count = found.results
         for statement in (*found.updates, found.end):
             kernel.splice(statement, [])
-        kernel.splice(
-            found.step,
-            f"""
-            {count} = tl.zeros([XBLOCK], tl.float32) + r0_numel
-            {mean} = tl.sum(tl.where({found.mask}, {found.value}, 0.0), 1) / r0_numel
-            {mean}_gap = tl.where({found.mask}, {found.value} - {mean}[:, None], 0.0)
-            {m2} = tl.sum({mean}_gap * {mean}_gap, 1)
-            """,
-        )
+        lines = moments(mean, m2, found.value, found.mask, "r0_numel")
+        kernel.splice(found.step, "\n".join([*lines, f"{count} = tl.zeros([XBLOCK], tl.float32) + r0_numel"]))
 
 
 def _load_once(kernel: Kernel) -> None:

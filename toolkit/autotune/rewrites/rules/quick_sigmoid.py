@@ -8,19 +8,26 @@ from toolkit.autotune.rewrites.kernel import Kernel, need
 from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.syntax import find, match, text
 
+# 1 / (1 + exp(x)). The divisor is quartered, since the reciprocal of one over 2 ** 126 would become zero.
+_LOGISTIC = f"""
+@triton.jit
+def quick_logistic(x):
+    return 0.25 * quick_reciprocal(0.25 + tl.exp2(x * {LOG2_E} - 2.0))
+"""
+
 
 @rewrite
 def quick_sigmoid(kernel: Kernel) -> None:
-    """Computes a sigmoid from exp2 and a reciprocal: its divisor is at least one, so it needs no range checks."""
+    """Computes a sigmoid from exp2 and a reciprocal: its divisor is never small, so it needs no range checks."""
     need(kernel.compute_capability, "a card that runs PTX")
     harmless = ends_in_16_bits(kernel)
     count = 0
     for statement, result, factor, exponent in sigmoids(kernel):
         if harmless(statement):
-            kernel.splice(statement, f"{result} = {factor}quick_reciprocal(1.0 + tl.exp2(({exponent}) * {LOG2_E}))")
+            kernel.splice(statement, f"{result} = {factor}quick_logistic({exponent})")
             count += 1
     need(count, "a sigmoid")
-    kernel.add_helper(RECIPROCAL)
+    kernel.add_helper(RECIPROCAL + _LOGISTIC)
     kernel.prune()
 
 

@@ -4,6 +4,7 @@ from toolkit.autotune.rewrites.analysis import has_tail, need_plain
 from toolkit.autotune.rewrites.kernel import Kernel, need
 from toolkit.autotune.rewrites.lanes import Part, need_independent_lanes, row_block, set_row_block, split_rows
 from toolkit.autotune.rewrites.memory import reads_back
+from toolkit.autotune.rewrites.moments import correct_means
 from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two
 
@@ -28,6 +29,7 @@ def row_pieces(kernel: Kernel) -> None:
         count, width = 3, 2 * width
     masks = ["tl.full([1, R0_BLOCK], True, tl.int1)"] * (length // width) + ["r0_index < r0_numel"]
     parts = [Part(f"_{n}" if n else "", f"{n * width} + r0_lane", masks[n]) for n in range(count)]
+    correct_means(kernel)
     split_rows(kernel, parts)
     set_row_block(kernel, width)
     if "RSPLIT_SIZE" not in kernel.tunables:  # a thread should hold one or two vectors of each piece
