@@ -1,6 +1,7 @@
 """Saved results: every sample of every format opens, and a bad file is named and refused."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,33 @@ def test_a_sample_opens_whole(sample, tmp_path):
     result = tk.load(sample)
     assert covers(json.loads(result.save(tmp_path / "again.json").read_text()), json.loads(sample.read_text()))
     assert repr(result) and "<script" not in result._repr_html_()
+
+
+def reordered(value, order):
+    if isinstance(value, dict):
+        return {key: reordered(value[key], order) for key in order(value)}
+    return [reordered(item, order) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("order", [sorted, reversed])
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
+def test_the_order_of_keys_changes_nothing(sample, order, tmp_path):
+    original = tk.load(sample)
+    for source in (sample, original.save(tmp_path / "again.json")):
+        (tmp_path / "other.json").write_text(json.dumps(reordered(json.loads(source.read_text()), order)))
+        assert files.read(tmp_path / "other.json") == files.read(source)
+        assert repr(tk.load(tmp_path / "other.json")) == repr(original)
+
+
+def test_a_sweep_keeps_the_order_of_its_shapes(tmp_path):
+    sweep, labels = files.read(TUNING.with_name("sweep.v1.json")), ["prefill", "decode", "long"]
+    path = replace(sweep, tunings=dict(zip(labels, sweep.tunings.values(), strict=True))).save(tmp_path / "sweep.json")
+    document = json.loads(path.read_text())
+    path.write_text(json.dumps(document, sort_keys=True))
+    assert list(tk.load(path).table()["shape"]) == labels
+    del document["key_order"]  # as the first release wrote it
+    path.write_text(json.dumps(document))
+    assert list(tk.load(path).tunings) == labels
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -3,9 +3,12 @@
 import math
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from typing import Any, Literal
+
+KeyOrder = Callable[[tuple[str, ...]], tuple[str, ...]]
 
 
 class Mismatch(ValueError):
@@ -25,8 +28,8 @@ def encode(value: Any) -> Any:
     return value
 
 
-def decode(kind: Any, value: Any, where: str = "data") -> Any:
-    """Build a `kind`: a dataclass, tuple, dict with string keys, union, Literal, None or scalar."""
+def decode(kind: Any, value: Any, where: str = "data", order: KeyOrder = tuple) -> Any:
+    """Build a `kind`: a dataclass, tuple, dict with string keys in their `order`, union, Literal, None or scalar."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind is float:
         if type(value) is float or (type(value) is int and abs(value) < 2**1000):
@@ -42,7 +45,7 @@ def decode(kind: Any, value: Any, where: str = "data") -> Any:
         options = [part for part in parts if part is not type(None)]
         for option in options:
             try:
-                return decode(option, value, where)
+                return decode(option, value, where, order)
             except Mismatch:
                 if len(options) == 1:
                     raise
@@ -52,11 +55,11 @@ def decode(kind: Any, value: Any, where: str = "data") -> Any:
     elif origin is tuple and isinstance(value, list):
         kinds = [parts[0]] * len(value) if parts[-1] is Ellipsis else parts
         if len(kinds) == len(value):
-            return tuple(decode(k, item, f"{where}[{i}]") for i, (k, item) in enumerate(zip(kinds, value, strict=True)))
+            return tuple(decode(kinds[i], item, f"{where}[{i}]", order) for i, item in enumerate(value))
     elif origin is dict and isinstance(value, dict):
-        return {key: decode(parts[1], item, f"{where}.{key:.40}") for key, item in value.items()}
+        return {key: decode(parts[1], value[key], f"{where}.{key:.40}", order) for key in order(tuple(value))}
     elif is_dataclass(kind) and isinstance(value, dict):
-        return _decode_fields(kind, value, where)
+        return _decode_fields(kind, value, where, order)
     wanted = kind.__name__ if isinstance(kind, type) else kind
     raise Mismatch(f"{where} should be {wanted}, but is {value!r:.40}")
 
@@ -69,13 +72,13 @@ def _layout(kind: type) -> tuple[dict[str, Any], set[str]]:
     return {f.name: hints[f.name] for f in stored}, required
 
 
-def _decode_fields(kind: Any, value: dict[str, Any], where: str) -> Any:
+def _decode_fields(kind: Any, value: dict[str, Any], where: str, order: KeyOrder) -> Any:
     hints, required = _layout(kind)
     if missing := required - value.keys():
         raise Mismatch(f"{where} lacks {min(missing)!r}")
     if unknown := value.keys() - hints.keys():
         raise Mismatch(f"{where} has the unknown field {min(unknown)!r:.40}")
-    values = {name: decode(hints[name], item, f"{where}.{name}") for name, item in value.items()}
+    values = {name: decode(hints[name], item, f"{where}.{name}", order) for name, item in value.items()}
     try:
         return kind(**values)
     except ValueError as error:  # a record's own __post_init__ checks what its types cannot say

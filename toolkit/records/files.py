@@ -1,4 +1,4 @@
-"""The file format: `{"format": "toolkit", "kind": ..., "version": ..., "data": ...}`, as JSON."""
+"""The file format: `{"format": "toolkit", "kind": ..., "version": ..., "data": ..., "key_order": ...}`, as JSON."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import FileError
-from toolkit.records import codec
+from toolkit.records import codec, key_order
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -26,6 +26,7 @@ def write(record: Any, path: str | os.PathLike[str]) -> Path:
     if kind is None:
         raise FileError(f"A {type(record).__name__} is part of a larger result. Save the result that holds it.")
     document = {"format": "toolkit", "kind": kind, "version": _KINDS[kind][1], "data": codec.encode(record)}
+    document["key_order"] = key_order.of(record)
     content = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(content) > MAX_FILE_BYTES:
         raise FileError(f"This {kind} needs more than the {MAX_FILE_BYTES >> 20} MB that a file may hold. Save less.")
@@ -59,7 +60,9 @@ def read(path: str | os.PathLike[str]) -> Any:
             "Upgrade the toolkit."
         )
     try:
-        record = codec.decode(record_type, document.get("data"))
+        saved = codec.decode(tuple[key_order.Keys, ...], document.get("key_order", []), "key_order")
+        as_written = list(document) == ["format", "kind", "version", "data"]
+        record = codec.decode(record_type, document.get("data"), order=key_order.restorer(saved, as_written))
     except (codec.Mismatch, RecursionError) as error:
         raise FileError(f"{path} is damaged: {error}. Save the result again.") from None
     # Its times were not taken by this process.
