@@ -15,6 +15,7 @@ from tests.codegen import raw_ops
 from tests.codegen.programs import CASES
 from tests.codegen.support import meta, on_h100
 from toolkit.codegen import TARGETS, isolation
+from toolkit.records.target import lookup
 
 BF16 = torch.bfloat16
 
@@ -27,6 +28,8 @@ BF16 = torch.bfloat16
         ("h200", "sm_90a", 132),
         ("b200", "sm_100a", 148),
         ({"arch": 86, "sms": 82}, "sm_86", 82),
+        ({"like": "h100", "arch": 87, "sms": 16}, "sm_87", 16),
+        ({"arch": 121, "sms": 48}, "sm_121a", 48),
         ({"like": "h100", "sms": 114}, "sm_90a", 114),
     ],
 )
@@ -180,3 +183,26 @@ def test_bad_input_gets_a_short_error(call, message):
 def test_occupancy(card, registers, shared, warps, expected):
     found = TARGETS[card].occupancy(registers, shared, warps)
     assert (found.blocks, found.limited_by) == expected
+
+
+@pytest.mark.parametrize(
+    ("arch", "threads", "blocks", "shared_kb"),
+    [(86, 1536, 16, 100), (87, 1536, 16, 164), (110, 1536, 24, 228), (121, 1536, 24, 100), ("gfx942", 2048, 32, 64)],
+)
+def test_like_with_another_arch_takes_its_limits(arch, threads, blocks, shared_kb):
+    """The NVIDIA figures are those of libcu++'s `arch_traits`."""
+    gpu = lookup({"like": "h100", "arch": arch})
+    assert (gpu.threads_per_sm, gpu.blocks_per_sm, gpu.shared_bytes_per_sm) == (threads, blocks, shared_kb << 10)
+    assert (gpu.sms, gpu.warp_size) == (132, 64 if gpu.is_amd else 32) and "H100" not in gpu.name
+    assert lookup({"like": "h100", "arch": arch, "blocks_per_sm": 8}).blocks_per_sm == 8
+
+
+def test_like_lends_no_limits_to_an_unknown_arch():
+    assert lookup({"like": "h100", "arch": 90}) == TARGETS["h100"]
+    with pytest.raises(tk.ToolkitError, match="threads_per_sm must be given"):
+        lookup({"like": "h100", "arch": 130})
+
+
+def test_turing_allocates_shared_memory_in_units_of_256_bytes():
+    turing = lookup({"arch": 75, "sms": 40})
+    assert [turing.occupancy(16, shared, 1).blocks for shared in (4352, 4353, 4609)] == [15, 14, 13]

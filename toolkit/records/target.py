@@ -15,15 +15,19 @@ _ARCHITECTURES: dict[int | str, tuple[int, int, int]] = {
     75: (1024, 16, 64),
     80: (2048, 32, 164),
     86: (1536, 16, 100),
+    87: (1536, 16, 164),
     89: (1536, 24, 100),
     90: (2048, 32, 228),
     100: (2048, 32, 228),
     103: (2048, 32, 228),
+    110: (1536, 24, 228),
     120: (1536, 24, 100),
+    121: (1536, 24, 100),
     "gfx90a": (2048, 32, 64),
     "gfx942": (2048, 32, 64),
     "gfx950": (2048, 32, 160),
 }
+_FIXED_BY_ARCH = ("threads_per_sm", "blocks_per_sm", "shared_bytes_per_sm", "registers_per_sm", "warp_size")
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ class Target:
         most_warps = self.threads_per_sm // self.warp_size
         # A thread gets registers in eights, and a warp takes all of its own from one of four register files.
         warps_a_file = self.registers_per_sm // 4 // (_round_up(max(registers, 1), 8) * self.warp_size)
-        shared = _round_up(shared_bytes + self._reserved_shared_bytes, 512 if self.is_amd else 128)
+        unit = 512 if self.is_amd else 256 if self.capability < (8, 0) else 128
+        shared = _round_up(shared_bytes + self._reserved_shared_bytes, unit)
         limits = {
             "warps": most_warps // warps if warps * self.warp_size <= 1024 else 0,
             "registers": 4 * warps_a_file // warps,
@@ -133,6 +138,8 @@ TARGETS = {
 def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
     """The card that `target=` means: a name, a Target, or its fields, where "like" names a card to start from.
 
+    With another "arch", the limits of a multiprocessor are that architecture's.
+
     >>> lookup({"like": "h100", "name": "H100 PCIe", "sms": 114})
     """
     if isinstance(target, Target):
@@ -140,6 +147,8 @@ def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
     if isinstance(target, Mapping):
         given = dict(target)
         base = asdict(lookup(given.pop("like"))) if "like" in given else {"name": "custom card"}
+        if "arch" in base and given.get("arch", base["arch"]) != base["arch"]:
+            base |= dict.fromkeys(_FIXED_BY_ARCH, 0) | {"name": "custom card"}
         try:
             return Target(**{**base, **given})
         except (TypeError, ValueError) as error:
