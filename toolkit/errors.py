@@ -19,3 +19,11 @@ class FileError(ToolkitError):
 
 class ToolkitWarning(UserWarning):
     """The call went on, but did less than it was asked to."""
+
+
+def fp64_cause(arguments: list[str]) -> str:
+    """Why a hand-written kernel that works when it is launched directly fails under torch.compile."""
+    return (
+        f"Under torch.compile a Python float reaches a hand-written kernel as fp64 ({', '.join(arguments)}), where a "
+        f"direct launch passes fp32. Convert it in the kernel: {arguments[0]} = tl.cast({arguments[0]}, tl.float32)."
+    )

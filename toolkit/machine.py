@@ -8,6 +8,7 @@ from importlib import metadata, util
 
 import torch
 
+from toolkit import paths
 from toolkit.errors import MissingPrerequisite
 from toolkit.records.machine import Ability, Environment, Platform
 from toolkit.records.target import Target
@@ -58,6 +59,8 @@ def require(what: str, *needs: str, otherwise: str = "") -> None:
     """Raise unless the machine has all `needs`: `require("tk.tune", "triton", "gpu")`."""
     if missing := _missing(needs):
         raise MissingPrerequisite(f"{what} needs {' and '.join(missing)}. {otherwise}".strip())
+    if "torch" in needs:
+        paths.make_inductor_cache_dir()
 
 
 def _version(package: str) -> str | None:

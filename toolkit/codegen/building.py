@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from toolkit.codegen import line_maps
 from toolkit.codegen.children import isolated_map
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.records.kernel import STAGES, Binary, KernelRecord, Width
 from toolkit.records.target import Target
 
@@ -31,7 +31,7 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
     """Each kernel's binary for its `config`. This executes `kernel.module`, so it is never given a loaded record."""
     from toolkit._seam import binaries, generated
     from toolkit._seam.configs import config_dict
-    from toolkit._seam.inspect import kernel_records, patching, pretend
+    from toolkit._seam.inspect import gluon, kernel_records, patching, pretend
 
     def compile_one(kernel: KernelRecord) -> Built:
         pretend.use_private_caches(patching.Patches(), "inductor")
@@ -39,7 +39,7 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
         # A record keeps a setting such as a dtype as text. The module has the object.
         same = (config for config in loaded.configs if kernel_records.settings(config) == kernel.config)
         config = next(same, {**config_dict(loaded.configs[0]), **kernel.config})
-        compiled = generated.compile_config(loaded, config)
+        compiled = gluon.compile_config(loaded, config)
         used = binaries.resources(compiled)
         stages = {name: line_maps.without_paths(compiled.asm[name]) for name in STAGES if name in compiled.asm}
         stage = "amdgcn" if target.is_amd else "ptx"
@@ -67,7 +67,20 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
     pretend.warm_up()
     distinct = {key(kernel): kernel for kernel in kernels}
     built = dict(zip(distinct, isolated_map(compile_one, list(distinct.values())), strict=True))
+    for name, kernel in distinct.items():
+        if isinstance(error := built[name], ToolkitError) and (floats := _python_floats(kernel)):
+            module = kernel.module
+            for argument in floats:
+                module = module.replace(f"{argument!r}: 'fp64'", f"{argument!r}: 'fp32'")
+            if isinstance(isolated_map(compile_one, [replace(kernel, module=module)])[0], Built):
+                error.args = (f"{fp64_cause(floats)}\n{error}",)
     return [built[key(kernel)] for kernel in kernels]
+
+
+def _python_floats(kernel: KernelRecord) -> list[str]:
+    """The arguments that Inductor declares as fp64, where Triton's own launch would declare fp32."""
+    in_graph = kernel.kind == "hand_written" and kernel.graph is not None
+    return [argument.name for argument in kernel.arguments if in_graph and argument.type == "fp64"]
 
 
 def disassemble(cubins: Sequence[Any]) -> list[str]:

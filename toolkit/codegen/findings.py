@@ -1,13 +1,15 @@
-"""Why a kernel or a program is slow. Each rule reads records alone; docs/findings.md states their thresholds.
+"""Why a kernel or a program is slow or wrong. Each rule reads records alone; docs/findings.md states their thresholds.
 
 A kernel rule takes a KernelRecord and its Target and yields Findings. Add one to KERNEL_RULES.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from toolkit.codegen import offsets
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import Access, Finding, KernelRecord
 from toolkit.records.target import Target
@@ -20,6 +22,8 @@ REREAD_ROW_BYTES = 32 << 10  # the rows of an SM's resident blocks then outgrow 
 LOW_OCCUPANCY = 0.25
 BUSY_BLOCK_BYTES = 64 << 10  # a block that moves less is done in about the time of a launch
 FUSABLE_SHARE = 0.25
+# Namespaces of ops that communicate between GPUs, which no lowering could replace.
+_COLLECTIVE = re.compile(r"(torch\.ops\.)?(_?c10d\w*|_dtensor|symm_mem)\.")
 
 
 def narrow_access(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
@@ -145,7 +149,24 @@ def int64_index(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
         )
 
 
+def int32_overflow(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
+    for wrap in offsets.wrapping(kernel) if kernel.kind == "hand_written" else ():
+        where = f"{kernel.describe(wrap.argument)}{f' at line {wrap.line}' if wrap.line else ''}"
+        if wrap.program is None:
+            how = f"can wrap: it is a 32-bit product of a value known only at run time, and must reach {wrap.offset:,}"
+        else:
+            how = f"wraps: program {wrap.program} needs element {wrap.offset:,}, but computes it in 32 bits"
+        yield Finding(
+            "int32-overflow",
+            f"The offset into {where} {how}. The kernel then touches the wrong memory.",
+            "widen the index before it is multiplied, as in tl.program_id(0).to(tl.int64) * stride.",
+            argument=wrap.argument,
+            line=wrap.line,
+        )
+
+
 KERNEL_RULES: list[Callable[[KernelRecord, Target], Iterator[Finding]]] = [
+    int32_overflow,
     narrow_access,
     spills,
     rereads,
@@ -188,6 +209,7 @@ def _graph_breaks(compilation: CompilationRecord) -> Iterator[Finding]:
 
 def _fallbacks(compilation: CompilationRecord) -> Iterator[Finding]:
     calls = [call for graph in compilation.graphs for call in graph.extern_calls if call.kind == "fallback"]
+    calls = [call for call in calls if not _COLLECTIVE.match(call.name)]
     sites = Counter((call.name, call.graph, call.origin.place if call.origin else None) for call in calls)
     for (name, graph, place), times in sites.items():
         yield Finding(

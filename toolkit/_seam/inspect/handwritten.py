@@ -4,6 +4,9 @@ Each is wrapped in a module like those that Inductor writes, so that it compiles
 """
 
 import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +19,10 @@ from torch._inductor.runtime.triton_heuristics import FixedGrid
 from triton.runtime import autotuner, jit
 
 from toolkit._seam import generated
-from toolkit._seam.inspect import kernel_records, origins
+from toolkit._seam.inspect import gluon, kernel_records, origins
 from toolkit._seam.inspect.draft import KernelDraft
 from toolkit._seam.inspect.patching import Patches
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin
 
 
@@ -63,6 +66,18 @@ class EagerKernels:
         self.records[record.module] = replace(known, launches=known.launches + record.launches) if known else record
 
 
+@contextmanager
+def naming_fp64_arguments(kernel: Any) -> Iterator[None]:
+    """Around a launch by Inductor's wrapper: add the likely cause to a hand-written kernel's error about fp64."""
+    try:
+        yield
+    except ToolkitError as error:
+        floats = [name for name, kind in kernel.triton_meta["signature"].items() if kind == "fp64"]
+        if floats and kernel.custom_kernel and re.search(r"\b(fp?|float)64\b", str(error)):
+            error.args = (f"{error}\n{fp64_cause(floats)}",)
+        raise
+
+
 def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any]) -> KernelRecord:
     backend = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
     bind = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
@@ -91,11 +106,12 @@ def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any
     module = "\n".join(
         [
             inspect.cleandoc(TritonKernel.gen_common_triton_imports()),
-            *(f"@triton.jit\n{with_helpers(helper)}" for helper in helpers),
+            *(gluon.imports(kernel, list(fixed.values())) if kernel.is_gluon() else ()),
+            *map(_source, helpers),
             f"@triton_heuristics.user_autotune(\n    configs=[{config!r}],\n    inductor_meta={meta!r},",
             f"    triton_meta={{'signature': {signature!r}, 'device': {device!r}, 'constants': {{{literals}}},",
             f"                 'configs': [{hints!r}]}},\n    filename=__file__,\n    custom_kernel=True,\n)",
-            f"@triton.jit\n{with_helpers(kernel)}",
+            _source(kernel),
         ]
     )
     code = kernel.fn.__code__
@@ -104,6 +120,11 @@ def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any
     for param in kernel.params:
         _declare(draft, param, bound[param.name], signature[param.name])
     return kernel_records.triton_record(kernel.__name__, None, draft, generated.load(module, kernel.__name__))
+
+
+def _source(function: Any) -> str:
+    text = f"@triton.jit\n{with_helpers(function)}"
+    return re.sub(r"(?m)^@triton\.jit$", "@gluon.jit", text) if function.is_gluon() else text
 
 
 def _grid(grid: Any, bound: dict[str, Any]) -> tuple[int, ...]:
