@@ -20,6 +20,7 @@ _USUAL = (
     "*",
     *("num_warps", "num_stages", "num_ctas", "maxnreg"),
 )
+_LOOPED = ("XBLOCK", "num_warps", "num_stages", "R0_BLOCK", "R0_UNROLL")  # that rewrite appends its settings
 
 
 def of(record: Any) -> list[Keys]:
@@ -42,7 +43,7 @@ def restorer(saved: Sequence[Keys], as_written: bool) -> Callable[[Keys], Keys]:
 
     An older file has no `saved` orders. Unless it is still `as_written`, its keys get the usual order.
     """
-    exact, by_members = set(saved), {frozenset(keys): keys for keys in reversed(saved)}
+    exact, by_members = set(saved), {frozenset(keys): keys for keys in (_LOOPED, *reversed(saved))}
 
     @cache
     def restore(keys: Keys) -> Keys:
