@@ -23,7 +23,9 @@ F32 = [torch.float32]
         ("{ .reg .pred p; setp.gt.f32 p, $1, 0.0; @p bra DONE; }", "bra is control flow"),
         ("AGAIN: mov.f32 $0, $1;", "AGAIN is a label"),
         ("mov.u32 $0, %laneid;", "special register %laneid"),
-        ("cvt.rs.f16x2.f32 $0, $1, $1, $1;", "cvt.rs.f16x2.f32 is not a form of cvt"),
+        ("cvt.rs.f16.f32 $0, $1, $1;", "cvt.rs.f16.f32 is not a form of cvt"),
+        ("cvt.rs.satfinite.e4m3x4.f32 $0, {$1, $1}, $1;", "four values as a vector"),
+        ("cvt.rs.satfinite.e4m3x4.f32 $0, $1, $1;", "four values as a vector"),
         ("fma.rz.bf16x2 $0, $1, $1, $1;", "fma.rz.bf16x2 is not a form"),  # ptxas takes it, and a card rounds wrongly
         ("tahn.approx.f32 $0, $1;", "Did you mean tanh"),
         ("tanh.f32 $0, $1;", "nearest are tanh.approx.f32"),

@@ -118,6 +118,13 @@ class Format:
             negative = negative & (bits != 0)
         return np.where(np.isnan(value), np.uint64(self.nan), bits | negative * np.uint64(self.sign))
 
+    def encode_stochastically(self, value: Array, random: Array, saturate: bool = False) -> Array:
+        """Round away from zero where `random`, a fraction of one ULP, and the part that is cut off add up to a ULP."""
+        ulp = self.ulp(value)
+        steps = np.abs(value) / ulp
+        whole = np.floor(steps)
+        return self.encode(np.copysign((whole + (steps - whole >= 1 - random)) * ulp, value), "rn", saturate)
+
 
 F64, F32, F16, BF16, TF32 = Format(11, 52), Format(8, 23), Format(5, 10), Format(8, 7), Format(8, 10)
 E4M3, E5M2 = Format(4, 3, "nan"), Format(5, 2)

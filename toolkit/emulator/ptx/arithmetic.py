@@ -92,6 +92,18 @@ def _fused_multiply_add(form: Form, *operands: Array) -> Array:
     return _apply(form, fuse, operands, (1, 2, 0))
 
 
+@instruction(
+    "D = T D", f"add{MAY_ROUND}[.sat].f32(.f16|.bf16)", f"sub{MAY_ROUND}[.sat].f32(.f16|.bf16)", blackwell=True
+)
+@instruction("D = T T D", f"fma{ROUND}[.sat].f32(.f16|.bf16)", blackwell=True)
+def _mixed_precision(form: Form, *operands: Array) -> Array:
+    """The 16-bit operands are widened, which is exact, and the result is rounded once."""
+    factors, addend = [read(form, form.type, bits) for bits in operands[:-1]], F32.decode(operands[-1])
+    a, b = factors if form.opcode == "fma" else (factors[0], np.ones_like(addend))
+    result = floats.fused_multiply_add(a, b, -addend if form.opcode == "sub" else addend, F32, form.rounding)
+    return clamped(form, F32, rounded(form, F32, result))
+
+
 @instruction("T = T T", f"div{ROUND}[.ftz].f32", f"div{ROUND}.f64")
 def _divide(form: Form, *operands: Array) -> Array:
     return _apply(form, lambda _, a, b: floats.divide(a, b), operands, (0, 1))

@@ -7,6 +7,7 @@ from toolkit.emulator.floats import BF16, F16, F32, F64, TF32, Array, Exact
 from toolkit.emulator.ptx.arithmetic import FORMATS, clamped, rounded
 from toolkit.emulator.ptx.forms import (
     MAY_ROUND,
+    QUAD,
     ROUND,
     WIDTHS,
     Form,
@@ -25,6 +26,7 @@ _WHOLE, _MAY_WHOLE = "(.rni|.rzi|.rmi|.rpi)", "[.rni|.rzi|.rmi|.rpi]"
 _PAIRS = {"f16x2": F16, "bf16x2": BF16, "e4m3x2": floats.E4M3, "e5m2x2": floats.E5M2}
 _PAIRS |= {"e2m1x2": floats.E2M1, "e2m3x2": floats.E2M3, "e3m2x2": floats.E3M2}
 _FP8, _FP6_FP4 = "(.e4m3x2|.e5m2x2)", "(.e2m1x2|.e2m3x2|.e3m2x2)"
+_NARROW = "(.e4m3x2|.e5m2x2|.e2m1x2|.e2m3x2|.e3m2x2)"
 
 
 def _can_overflow(target: str) -> str:
@@ -123,10 +125,46 @@ def _to_pair(form: Form, upper: Array, lower: Array) -> Array:
 
 
 @instruction("D = T", f"cvt.rn.satfinite[.relu]{_FP8}.f16x2", f"cvt.rn[.relu].f16x2{_FP8}")
-@instruction("D = T", f"cvt.rn[.relu].f16x2{_FP6_FP4}", blackwell=True)
-def _between_pairs(form: Form, a: Array) -> Array:
-    kind, values = form.types[0], map(_PAIRS[form.type].decode, unpack(a, form.width // 2, 2))
+@instruction("D = T", f"cvt.rn[.relu].f16x2{_FP6_FP4}", f"cvt.rn.satfinite[.relu]{_FP6_FP4}.f16x2", blackwell=True)
+@instruction("D = T", f"cvt.rn.satfinite[.relu]{_NARROW}.bf16x2", blackwell=True)
+@instruction("D = T", f"cvt.rn[.relu][.satfinite].bf16x2{_NARROW}", blackwell=True)
+@instruction("D = T b16", f"cvt.rn[.relu][.satfinite].scaled::n2::ue8m0.bf16x2{_NARROW}", blackwell=True)
+def _between_pairs(form: Form, a: Array, scales: Array | None = None) -> Array:
+    kind, values = form.types[0], [_PAIRS[form.type].decode(half) for half in unpack(a, form.width // 2, 2)]
+    if scales is not None:
+        values = [value * scale for value, scale in zip(values, _scale_values(scales), strict=True)]
     return pack([_narrowed(form, _PAIRS[kind], value) for value in values], WIDTHS[kind] // 2)
+
+
+def _stochastic(form: Form, values: list[Array], random: list[Array]) -> Array:
+    """`values` and their `random` fractions of a ULP start with the one that goes in the lowest bits."""
+    kind = form.types[0]
+    target, saturate = _PAIRS[kind.replace("x4", "x2")], "satfinite" in form
+    fields = [target.encode_stochastically(F32.decode(v), r, saturate) for v, r in zip(values, random, strict=True)]
+    return pack([clamped(form, target, field) for field in fields], WIDTHS[kind] // len(values))
+
+
+@instruction("D = T T b32", "cvt.rs[.relu][.satfinite](.f16x2|.bf16x2).f32", blackwell=True)
+def _to_pair_stochastically(form: Form, upper: Array, lower: Array, rbits: Array) -> Array:
+    """f16 takes the low 13 bits of each half of `rbits`."""
+    count = 1 << (F32.mantissa_bits - _PAIRS[form.types[0]].mantissa_bits)
+    return _stochastic(form, [lower, upper], [half % count / count for half in unpack(rbits, 16, 2)])
+
+
+@instruction(f"D = {QUAD} b32", f"cvt.rs[.relu].satfinite{_NARROW.replace('x2', 'x4')}.f32", blackwell=True)
+def _to_quad_stochastically(form: Form, a: Array, b: Array, e: Array, f: Array, rbits: Array) -> Array:
+    """The manual says which 16 bits two values share. Public probes of sm_100 show that one reverses them."""
+    if form.types[0] == "e2m1x4":
+        quarters = unpack(rbits, 8, 4)
+        shared = [pack(quarters[0::2], 8), pack(quarters[1::2], 8)]
+    else:
+        shared = unpack(rbits, 16, 2)
+    random = [bits / 2**16 for half in shared for bits in (half, pack(unpack(half, 1, 16)[::-1], 1))]
+    return _stochastic(form, [f, e, b, a], random)
+
+
+def _scale_values(pair: Array) -> list[Array]:
+    return [np.where(half == 255, np.nan, np.exp2(half - 127.0)) for half in unpack(pair, 8, 2)]
 
 
 @instruction("D = T T", "cvt(.rz|.rp)[.satfinite].ue8m0x2.f32", blackwell=True)
@@ -143,8 +181,7 @@ def _to_scales(form: Form, a: Array, b: Array | None = None) -> Array:
 
 @instruction("D = T", "cvt.rn.bf16x2.ue8m0x2", blackwell=True)
 def _from_scales(form: Form, a: Array) -> Array:
-    values = (np.where(half == 255, np.nan, np.exp2(half - 127.0)) for half in unpack(a, 8, 2))
-    return pack([BF16.encode(value) for value in values], 16)
+    return pack([BF16.encode(value) for value in _scale_values(a)], 16)
 
 
 @instruction("b32 = s32 s32", "cvt.pack.sat(.u16|.s16).s32")

@@ -17,10 +17,12 @@ from toolkit.emulator.floats import Array
 
 WIDTHS = {
     **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
-    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2"), 16),
+    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2", "e2m1x4"), 16),
+    **dict.fromkeys(("e4m3x4", "e5m2x4", "e2m3x4", "e3m2x4"), 32),
     **dict.fromkeys(("f32", "tf32", "f16x2", "bf16x2", "u16x2", "s16x2"), 32),
     **{"f64": 64, "f32x2": 64, "e2m1x2": 8, "u4": 4, "s4": 4, "u2": 2, "s2": 2, "pred": 1},
 }
+QUAD = "{4}f32"
 ROUNDINGS = ("rn", "rna", "rz", "rm", "rp")
 ROUND, MAY_ROUND = "(.rn|.rz|.rm|.rp)", "[.rn|.rz|.rm|.rp]"
 INTEGERS = "(.u16|.u32|.u64|.s16|.s32|.s64)"
@@ -33,7 +35,8 @@ class Family:
     """One line of syntax: `[.a|.b]` is an optional choice and `(.a|.b)` a required one.
 
     In `operands`, T is the instruction's last type, D its first, W twice the width of T, `imm` a constant, and `cc`
-    the carry flag, which is not written in the text. `|pred` is an optional second destination.
+    the carry flag, which is not written in the text. `|pred` is an optional second destination, and
+    `{4}f32` a vector of four, which the function gets as four operands.
     """
 
     syntax: str

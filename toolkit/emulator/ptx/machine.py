@@ -3,7 +3,7 @@
 import numpy as np
 
 from toolkit.emulator.floats import Array
-from toolkit.emulator.ptx.forms import WIDTHS, number, ones, pack, unpack
+from toolkit.emulator.ptx.forms import QUAD, WIDTHS, number, ones, pack, unpack
 from toolkit.emulator.ptx.parser import Negated, Operand, Program, Register, Vector
 
 
@@ -33,7 +33,12 @@ def run(program: Program, registers: dict[Register, Array], lanes: int, skew: fl
             registers[operand] = bits & ones(operand.width)
 
     for form, guard, outputs, inputs in program.statements:
-        sources = [read(operand, WIDTHS.get(kind, 64)) for operand, kind in zip(inputs, form.inputs, strict=True)]
+        sources = []
+        for operand, kind in zip(inputs, form.inputs, strict=True):
+            if kind == QUAD and isinstance(operand, Vector):
+                sources += [read(item, 32) for item in operand.items]
+            else:
+                sources.append(read(operand, WIDTHS.get(kind, 64)))
         results = form.family.function(form, *sources, **({"skew": skew} if form.family.approximate else {}))
         active = None if guard is None else read(guard, 1) != 0
         results = results if isinstance(results, tuple) else (results,)

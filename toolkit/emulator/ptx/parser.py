@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit.emulator.floats import F32
-from toolkit.emulator.ptx.forms import FAMILIES, WIDTHS, Form, forms_of, split_name
+from toolkit.emulator.ptx.forms import FAMILIES, QUAD, WIDTHS, Form, forms_of, split_name
 from toolkit.emulator.ptx.syntax import MAX_DEPTH, Constant, Single, Tokens
 
 _REFUSED = {
@@ -225,6 +225,8 @@ class _Parser:
 
     def _element(self, vector: Vector, kind: str, form: Form | None) -> str:
         count = len(vector.items)
+        if kind == QUAD:
+            return "f32"
         if not form or form.opcode != "mov" or kind[0] != "b" or count not in (1, 2, 4) or WIDTHS[kind] < 8 * count:
             self.fail("only mov.b16, mov.b32 and mov.b64 take a vector, of 2 or 4 registers of 8 bits or more")
         return f"b{WIDTHS[kind] // count}"
@@ -247,6 +249,8 @@ class _Parser:
     def _source(self, operand: Operand, kind: str, form: Form | None) -> Operand:
         if operand is None:
             self.fail("_ can only be a destination")
+        if kind == QUAD and not (isinstance(operand, Vector) and len(operand.items) == 4):
+            self.fail("this conversion takes its four values as a vector. Write {a, b, c, d}")
         if isinstance(operand, Vector):
             element = self._element(operand, kind, form)
             return Vector(tuple(self._source(item, element, form) for item in operand.items))  # type: ignore[misc]
