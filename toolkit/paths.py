@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from toolkit.errors import FileError
@@ -29,6 +31,17 @@ def cache_dir(*parts: str) -> Path:
 def make_inductor_cache_dir() -> None:
     """Importing Dynamo makes this folder, and an import that fails there leaves torch half imported."""
     _made(_folder("TORCHINDUCTOR_CACHE_DIR"), "TORCHINDUCTOR_CACHE_DIR")
+
+
+@contextmanager
+def naming_cache_errors() -> Iterator[None]:
+    """Around code that writes to a cache folder: an error that the folder caused is replaced by one that names it."""
+    try:
+        yield
+    except Exception as error:
+        if storage := storage_error(str(error)):
+            raise storage from None
+        raise
 
 
 def storage_error(message: str) -> FileError | None:

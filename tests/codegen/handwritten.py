@@ -60,3 +60,22 @@ class Scale(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return launch(scale_gradient, gradient.contiguous())
+
+
+@triton.jit
+def accumulate(source, result, n, weight, BLOCK: tl.constexpr):
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, n, BLOCK):
+        total += tl.load(source + start + tl.arange(0, BLOCK)) * weight
+    tl.store(result + tl.arange(0, BLOCK), total)
+
+
+@triton.jit
+def accumulate_in_fp32(source, result, n, weight, BLOCK: tl.constexpr):
+    weight = tl.cast(weight, tl.float32)
+    accumulate(source, result, n, weight, BLOCK)
+
+
+@triton.jit
+def odd_range(source, result, n, weight, BLOCK: tl.constexpr):
+    tl.store(result + tl.arange(0, BLOCK - 1), weight)

@@ -112,3 +112,15 @@ def test_not_fused():
     found = only(c, "not-fused")
     assert found.argument == "x" and "67 MB" in found.message and found.kernel == c.kernels[-1].name
     assert any(refusal.reason in found.message for refusal in c.graphs[0].refusals)
+
+
+def test_a_collective_is_no_fallback():
+    from torch.distributed import _functional_collectives as collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        c = on_h100(lambda x: collectives.all_reduce(x.sin(), "sum", torch.distributed.group.WORLD).cos(), meta(64))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert any("all_reduce" in call.name for call in c.extern_calls) and c.findings == []

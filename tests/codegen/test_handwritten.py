@@ -93,3 +93,32 @@ def test_a_script_stands_alone_and_computes_the_same(tmp_path):
 def test_a_launch_that_does_not_fit(options, message):
     with pytest.raises(tk.ToolkitError, match=message):
         on_h100(handwritten.scale, meta(4), meta(4), 4, **options)
+
+
+def weighted_total(kernel):
+    def model(x):
+        y = x.new_empty(128)
+        kernel[(1,)](x, y, x.numel(), 0.5, BLOCK=128)
+        return y
+
+    return model
+
+
+def test_a_python_float_that_arrives_as_fp64_is_named():
+    model, x = weighted_total(handwritten.accumulate), torch.ones(512)
+    assert on_h100(handwritten.accumulate, x, x[:128], 512, 0.5, BLOCK=128, grid=(1,)).kernels[0].ptx
+    (k,) = on_h100(model, x).kernels
+    if k.signature.set_index("name").type["weight"] != "fp64":
+        pytest.skip("this torch passes a Python float as fp32")
+    for failing in (lambda: k.ptx, lambda: tk.emulate(model, x)):
+        with pytest.raises(tk.ToolkitError, match=r"Python float .* as fp64 \(weight\).*tl.cast\(weight, tl.float32\)"):
+            failing()
+    assert "Python float" in k.failure
+    assert tk.emulate(weighted_total(handwritten.accumulate_in_fp32), x).eq(2).all()
+
+
+def test_fp64_is_not_blamed_for_another_failure():
+    (k,) = on_h100(weighted_total(handwritten.odd_range), meta(512)).kernels
+    with pytest.raises(tk.ToolkitError, match="power of 2") as caught:
+        k.ptx  # noqa: B018
+    assert "Python float" not in str(caught.value)
