@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from toolkit.errors import ToolkitError
+from toolkit.paths import storage_error
 
 _LIBRARIES = (str(Path(torch.__file__).parent.parent), str(Path(traceback.__file__).parent))
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -41,6 +42,8 @@ def shorten(error: BaseException) -> ToolkitError:
             return pickle.loads(pickle.dumps(own))
         except Exception:
             return ToolkitError(str(own))
+    if storage := storage_error("\n".join(map(str, chain))):
+        return storage
     root = next((link for link in chain if not hasattr(link, "inner_exception")), chain[-1])
     lines = _BOILERPLATE.split(str(root))[0].strip().splitlines()
     kept = lines if len(lines) <= 6 else [*lines[:3], "...", *lines[-2:]]

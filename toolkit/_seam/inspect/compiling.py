@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from toolkit._seam.inspect.patching import Patches
 from toolkit.errors import ToolkitError
+from toolkit.paths import make_inductor_cache_dir
 
 
 def is_compiled(fn: Any) -> bool:
@@ -29,6 +30,7 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(options, (Mapping, type(None))):
         raise ToolkitError(f"options is a {type(options).__name__}. Pass a dict such as {{'max_autotune': True}}.")
     given = dict(options or {})
+    make_inductor_cache_dir()  # torch looks there to read the options
     try:
         return dict(torch._TorchCompileInductorWrapper(given.pop("mode", None), given, None).config)
     except (RuntimeError, AttributeError) as error:
@@ -38,9 +40,12 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def lay_over(patches: Patches, options: Mapping[str, Any] | None) -> None:
     """Whatever Inductor compiles gets `options` on top of its own."""
+    from toolkit._seam.inspect import gluon  # it needs Triton, which this module does not
+
     # CUDA graphs change how kernels are launched, not what they are, and they need a real card.
     overrides = {**check_options(options), "triton.cudagraphs": False}
     applying: list[bool] = []
+    gluon.refuse_in_graphs(patches)
 
     @patches.around(compile_fx, "compile_fx")
     def with_options(original: Any, *args: Any, config_patches: Any = None, **kwargs: Any) -> Any:

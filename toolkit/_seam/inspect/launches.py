@@ -9,6 +9,7 @@ from torch._inductor.runtime import triton_heuristics
 from torch.utils._python_dispatch import _disable_current_modes
 
 from toolkit._seam import generated
+from toolkit._seam.inspect import handwritten
 from toolkit._seam.inspect.host import OnHost
 from toolkit._seam.inspect.patching import Patches
 
@@ -28,7 +29,7 @@ def redirect_launches(patches: Patches, host: OnHost, on_launch: LaunchHook) -> 
     """In a process that pretends: `kernel.run(*args)` becomes `on_launch(kernel, args)`, and nothing is compiled."""
 
     def run(kernel: Any, *args: Any, stream: Any = None, **named: Any) -> None:
-        with _disable_current_modes():
+        with _disable_current_modes(), handwritten.naming_fp64_arguments(kernel):
             on_launch(kernel, args)
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:

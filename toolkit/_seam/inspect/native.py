@@ -14,7 +14,7 @@ from filelock import FileLock
 from toolkit import machine
 from toolkit._seam.inspect import elf
 from toolkit.errors import SeamError
-from toolkit.paths import cache_dir
+from toolkit.paths import cache_dir, naming_cache_errors
 
 _TORCH = Path(torch.__file__).parent
 _ANCHOR = "_ZN5torch8autograd6Engine30initialize_device_threads_poolEv"
@@ -29,7 +29,7 @@ def build_shim() -> Path:
     if library.exists():
         return library
     machine.require("Generating GPU kernels for a target", "compiler")
-    with FileLock(library.with_suffix(".lock")):
+    with naming_cache_errors(), FileLock(library.with_suffix(".lock")):
         if not library.exists():
             draft = library.with_suffix(".part")
             command = [str(machine.compiler()), "-std=c++20", "-shared", "-fPIC", str(source), "-o", str(draft)]
