@@ -240,3 +240,33 @@ def test_the_card_gives_what_the_emulator_gives():
     x, y = torch.randn(2, 37, 300, device="cuda")
     ours, theirs = tk.emulate(fn, x, y), torch.compile(fn)(x, y)
     assert_close(ours, theirs, check_device=False, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("offset", [2, 8])
+def test_a_storage_in_a_mapped_file_is_aligned_as_on_a_gpu(offset):
+    def mapped(values):
+        return torch.frombuffer(bytearray(4096), dtype=values.dtype, offset=offset, count=len(values)).copy_(values)
+
+    weight, total, x = torch.nn.Parameter(mapped(torch.randn(32))), mapped(torch.ones(32)), torch.randn(4, 32)
+    got = tk.emulate(lambda x: (total.add_(x[0]), x * weight)[1], x, backward=True)
+    torch.testing.assert_close((got, weight.grad, total), (x * weight, x.sum(0), 1 + x[0]))
+
+
+def test_scalars_on_the_cpu_are_passed_by_value():
+    def scaled(x, scalars):
+        return [x * scalar.cpu() for scalar in scalars]
+
+    floats = [torch.tensor(2.5, dtype=dtype) for dtype in (torch.float64, torch.float32, torch.half, torch.bfloat16)]
+    x, scalars = torch.randn(5), [torch.tensor(3), torch.tensor(-7, dtype=torch.int32), torch.tensor(True), *floats]
+    torch.testing.assert_close(tk.emulate(scaled, x, scalars), scaled(x, scalars))
+
+
+def test_a_load_that_inductor_drops_changes_no_result():
+    def loss(logits, labels):
+        shifted = torch.nn.functional.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+        return torch.nn.functional.cross_entropy(logits.view(-1, 50), shifted.view(-1))
+
+    logits, labels = torch.randn(1, 6, 50), torch.randint(50, (1, 6))
+    with warnings.catch_warnings(action="ignore"):  # not every torch generates the stray load
+        got = tk.emulate(loss, logits, labels, bounds="warn")
+    torch.testing.assert_close(got, loss(logits.double(), labels).float())

@@ -8,6 +8,7 @@ import triton.language as tl
 import toolkit as tk
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.launching import run_jit
+from toolkit.errors import ToolkitWarning
 
 pytestmark = pytest.mark.contract
 
@@ -119,3 +120,14 @@ def test_triton_is_left_as_it_was():
     assert all(a.keys() == b.keys() and all(a[k] is b[k] for k in a) for a, b in zip(before, state(), strict=True))
     with pytest.raises(ValueError, match="triton.jit"):
         tl.arange(0, 4)
+
+
+def test_a_stray_load_can_warn_once_for_its_line_but_a_stray_store_raises():
+    whole, out = torch.arange(6.0), torch.zeros(12)
+    with pytest.raises(OutOfBounds, match='bounds="warn"'):
+        tk.emulate(copy, whole[:4], out, 0, grid=(3,), BLOCK=4)
+    with pytest.warns(ToolkitWarning, match=r"(?s)program \(1, 0, 0\).*source\[4\].*fetch, line 2") as caught:
+        tk.emulate(copy, whole[:4], out, 0, grid=(3,), BLOCK=4, bounds="warn")
+    assert len(caught) == 1 and out[:6].equal(whole) and out[6:].isnan().all()
+    with pytest.raises(OutOfBounds, match="this store"):
+        tk.emulate(copy, out, whole, 0, grid=(3,), BLOCK=4, bounds="warn")

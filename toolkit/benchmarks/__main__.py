@@ -27,6 +27,7 @@ SECTIONS = (
     "strategies",
     "inspection",
     "emulation",
+    "families",
 )
 
 

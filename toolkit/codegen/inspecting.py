@@ -9,7 +9,7 @@ import torch
 from toolkit import machine
 from toolkit._seam.inspect import compiling
 from toolkit.codegen import failures, isolation
-from toolkit.codegen.compilation import Compilation
+from toolkit.codegen.compilation import Compilation, Graph
 from toolkit.errors import ToolkitError
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.target import Target, lookup
@@ -112,6 +112,16 @@ class _Call:
             return _in_this_process(self, own_card or torch.device("cuda", torch.cuda.current_device()))
         return _for_cpu(self, from_meta=False) if self.block is None else _in_this_process(self, torch.device("cpu"))
 
+    def run(self, capture: Any, patches: Any, finish: Callable[..., None]) -> None:
+        """Make the call, then `finish` its backward pass. An error keeps the graphs up to that point."""
+        try:
+            finish(capture, self(patches), self.tensors, self.backward)
+        except Exception as error:
+            short = failures.shorten(error)
+            if isinstance(short, failures.CompileFailed):
+                short.keep([Graph(graph, []) for graph in capture.graphs_so_far()])
+            raise short from None
+
     def record(self, capture: Any, target: Target | None) -> CompilationRecord:
         graphs, kernels = capture.records(self.backward)
         if not graphs and not kernels and not capture.breaks:
@@ -145,7 +155,9 @@ def _for_target(call: _Call, target: Target) -> CompilationRecord:
     from toolkit._seam.inspect import host, sessions
 
     def work() -> CompilationRecord:
-        return call.record(sessions.capture_unrun(host.active(), call, call.tensors, call.backward), target)
+        capture, patches = sessions.capture_unrun(host.active(), call.backward)
+        call.run(capture, patches, sessions.finish_unrun)
+        return call.record(capture, target)
 
     return isolation.on_target(target, work, inputs=call.tensors)
 
@@ -158,7 +170,9 @@ def _for_cpu(call: _Call, from_meta: bool) -> CompilationRecord:
 
     def work() -> CompilationRecord:
         with sessions.prepare_cpu(patching.Patches(), threads, from_meta) as host:
-            return call.record(sessions.capture_unrun(host, call, call.tensors, call.backward), None)
+            capture, patches = sessions.capture_unrun(host, call.backward)
+            call.run(capture, patches, sessions.finish_unrun)
+            return call.record(capture, None)
 
     return isolation.isolated(work)
 
@@ -168,7 +182,7 @@ def _in_this_process(call: _Call, device: torch.device) -> CompilationRecord:
 
     try:
         with sessions.capturing_on_card(device, undo=call.block is None) as (capture, patches):
-            sessions.finish_on_card(capture, call(patches), call.tensors, call.backward)
+            call.run(capture, patches, sessions.finish_on_card)
             if device.type == "cuda":
                 return call.record(capture, machine.target_of(device))
             return call.record(capture, machine.target_of() if capture.has_triton else None)

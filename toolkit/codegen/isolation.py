@@ -45,7 +45,7 @@ def on_target(
     """
     card = lookup(target)
     machine.require(f"Generating kernels for {card}", "torch", "triton")
-    from toolkit._seam.inspect import compiling, host, launches, mirror, patching, placement, pretend
+    from toolkit._seam.inspect import compiling, launches, mirror, patching, placement, pretend, stand_in_ops
 
     pretend.prepare()
     tensors = compiling.tensors_with_state(inputs)
@@ -57,9 +57,11 @@ def on_target(
             if "cuda" in devices or ("meta" in devices and tensor.ndim == 0):
                 placement.keep_on_host(tensor)
         pretend.pretend(card)
+        if "cuda" not in devices:
+            placement.trace_devices_as(patching.Patches(), {"cpu", *devices})
         on_card.move_to_host(ask_parent)
         compiling.start_afresh()
-        mode = host.OnHost("meta" if "meta" in devices else "cpu", on_card.fetch)
+        mode = stand_in_ops.StandInOps("meta" if "meta" in devices else "cpu", on_card.fetch)
         launches.redirect_launches(patching.Patches(), mode, on_launch or (lambda kernel, args: None))
         with mode:
             return work()

@@ -18,6 +18,8 @@ from toolkit.emulator.errors import EmulationError
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records.target import Target, lookup
 
+_ATTRIBUTE_DEPTH = 8
+
 
 def emulate(
     fn: Any,
@@ -36,9 +38,10 @@ def emulate(
     """Run the Triton kernels that `torch.compile(fn)` would launch on `target`, on the CPU. Returns `fn`'s outputs.
 
     The outputs are differentiable, through the emulated backward kernels. `backward=True` runs those at once, seeded
-    with ones, and fills `.grad`. An access outside a tensor raises. `config` is `{"XBLOCK": 64}` for every kernel that
-    has that setting, such dicts by kernel name, the number of one of Inductor's candidates, or a function of a kernel's
-    name and candidates. With `grid=`, `fn` is a `@triton.jit` kernel. Other keywords go to `fn`.
+    with ones, and fills `.grad`. An access outside a tensor raises; with `bounds="warn"`, a load only warns.
+    `config` is `{"XBLOCK": 64}` for every kernel that has that setting, such dicts by kernel name, the number of one of
+    Inductor's candidates, or a function of a kernel's name and candidates. With `grid=`, `fn` is a `@triton.jit`
+    kernel. Other keywords go to `fn`.
 
     >>> y = tk.emulate(lambda x: x.softmax(-1), x, target="h100", config={"XBLOCK": 2})
     """
@@ -49,8 +52,11 @@ def emulate(
     from toolkit.emulator.numerics import Numerics
 
     card, configs, kwargs = lookup(target), Configs(config), {**(kwargs or {}), **more}
-    if bounds not in ("tensor", "storage"):
-        raise ToolkitError(f"bounds is {bounds!r:.40}. Use 'tensor', or 'storage' to allow all of a view's storage.")
+    if bounds not in ("tensor", "storage", "warn"):
+        raise ToolkitError(
+            f"bounds is {bounds!r:.40}. Use 'tensor', 'storage' to allow all of a view's storage, "
+            "or 'warn' to go on after a load that is out of bounds."
+        )
     if kernels.is_kernel(fn) != (grid is not None):
         raise ToolkitError("grid= goes with a @triton.jit kernel, and only with one: tk.emulate(kernel, x, grid=(4,)).")
     if grid is not None:
@@ -109,7 +115,7 @@ class _Call:
         self.bounds, self.dynamic, self.options = bounds, dynamic, compiling.check_options(options)
         if any(tensor.is_meta for tensor in compiling.tensors_with_state(fn, args, kwargs)):
             raise ToolkitError("Meta tensors have no values to compute with. Pass real ones, or use tk.inspect.")
-        found = compiling.tensors_with_state(fn, args, kwargs, _captured(fn))
+        found = _reachable_tensors(fn, args, kwargs, _captured(fn))
         self.known = {id(t): t for t in found if t.layout == torch.strided and not t.is_meta}
         self.random_state = torch.get_rng_state()
         self.autocast = {
@@ -256,6 +262,24 @@ def _digest(tensors: Sequence[Tensor]) -> list[int]:
     return [
         hash(transport.raw_bytes(t.clone(memory_format=torch.contiguous_format)).numpy().tobytes()) for t in tensors
     ]
+
+
+def _reachable_tensors(*values: Any) -> list[Tensor]:
+    """The tensors in containers and modules, and in the attributes of other objects, such as a KV cache."""
+    from toolkit._seam.inspect import compiling
+
+    found, seen, level = [], {}, list(values)
+    for _ in range(_ATTRIBUTE_DEPTH):
+        found += compiling.tensors_with_state(level)
+        objects = {id(leaf): leaf for leaf in trees.leaves(level) if id(leaf) not in seen and _holds_state(leaf)}
+        seen |= objects
+        level = [value for item in objects.values() for value in vars(item).values()]
+    return found
+
+
+def _holds_state(value: Any) -> bool:
+    is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    return not is_code and not isinstance(value, Tensor) and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def _captured(fn: Any) -> list[Any]:

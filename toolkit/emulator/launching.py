@@ -1,7 +1,8 @@
 """Run one Triton kernel on CPU tensors, in this process. Nothing is patched, and no access leaves its tensor."""
 
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from toolkit.emulator.memory import Memory, Stray
 from toolkit.emulator.numerics import Numerics
 from toolkit.emulator.scheduler import ProgramId, Scheduler
 from toolkit.emulator.tape import Tape
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, ToolkitWarning
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
+_STRAY_VALUES = "Outside the tensor's storage it gives NaN or -1 here, so the results show whether the kernel uses it"
 
 
 def run_generated(
@@ -56,7 +58,15 @@ def execute(launch: kernels.Launch, bounds: str, numerics: Numerics) -> None:
             raise EmulationError(f"The argument {name} of {launch.name} is on {tensor.device}. Emulate on CPU tensors.")
     if not all(0 <= size <= limit for size, limit in zip(launch.grid, MAX_GRID, strict=True)):
         raise EmulationError(f"The grid {launch.grid} of {launch.name} is past a card's limit of {MAX_GRID}.")
-    memory = Memory(tensors.items(), whole_storage=bounds == "storage")
+    stray_loads: dict[Any, str] = {}  # the first at each line
+    running: dict[int, Callable[[], tuple[ProgramId, walker.Place]]] = {}  # each worker has a thread of its own
+
+    def note_stray_load(problem: str) -> None:
+        program, place = running[threading.get_ident()]()
+        if place not in stray_loads:
+            stray_loads[place] = _message(f"{problem}. {_STRAY_VALUES}", launch, program, place)
+
+    memory = Memory(tensors.items(), bounds == "storage", note_stray_load if bounds == "warn" else None)
 
     def worker(programs: Iterator[ProgramId]) -> None:
         builder, changes = Builder(numerics, memory, launch.grid, launch.arch), -1
@@ -70,6 +80,7 @@ def execute(launch: kernels.Launch, bounds: str, numerics: Numerics) -> None:
 
         tape = Tape(builder, lambda: thread.place)
         thread: walker.Thread = walker.Thread(tape, launch.backend, stalled)
+        running[threading.get_ident()] = lambda: (program, tape.replaying_at or thread.place)
         with np.errstate(all="ignore"):
             for program in programs:
                 builder.set_grid_idx(*program)
@@ -79,9 +90,13 @@ def execute(launch: kernels.Launch, bounds: str, numerics: Numerics) -> None:
                     raise _located(error, launch, program, tape.replaying_at or thread.place) from None
 
     scheduler = Scheduler(launch.grid, worker)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the front end's deprecation notices, once for every walk
-        scheduler.run()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the front end's deprecation notices, once for every walk
+            scheduler.run()
+    finally:
+        for message in stray_loads.values():
+            warnings.warn(message, ToolkitWarning, stacklevel=3)
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:
@@ -97,8 +112,11 @@ def _located(error: Exception, launch: kernels.Launch, program: ProgramId, place
     problem = getattr(cause, "error_message", None) or str(cause)
     if not isinstance(cause, (Fault, ToolkitError)):
         problem = f"Triton's front end stopped with {type(cause).__name__}: {problem:.300}"
+    return (OutOfBounds if isinstance(cause, Stray) else EmulationError)(_message(problem, launch, program, place))
+
+
+def _message(problem: str, launch: kernels.Launch, program: ProgramId, place: walker.Place) -> str:
     calls = walker.describe(place)
     lines = [f"  {name}, line {line}: {text:.200}" for name, line, text in calls[:1] + calls[1:][-1:]]
     ending = "" if "\n" in problem or problem.endswith(".") else "."
-    message = "\n".join([f"In program {program} of the kernel {launch.name}, {problem}{ending}", *lines])
-    return (OutOfBounds if isinstance(cause, Stray) else EmulationError)(message)
+    return "\n".join([f"In program {program} of the kernel {launch.name}, {problem}{ending}", *lines])

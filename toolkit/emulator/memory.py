@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit._seam.interpreter.values import Fault
+from toolkit._seam.interpreter.values import Fault, address_of
 from toolkit.emulator.floats import Array
+
+_HOW_TO_GO_ON = 'If the kernel drops the value, as some of Inductor\'s do, tk.emulate(..., bounds="warn") goes on'
 
 
 class Stray(Fault):
@@ -19,15 +21,15 @@ class _Buffer:
 
     def __init__(self, name: str, tensor: torch.Tensor, whole_storage: bool) -> None:
         self.name, self.tensor = name, tensor
-        self.origin, self.itemsize = tensor.data_ptr(), tensor.itemsize
+        self.origin, self.itemsize = address_of(tensor), tensor.itemsize
         self.bytes = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-        self.start, self.steps = tensor.untyped_storage().data_ptr(), []
+        first = int(tensor.storage_offset()) * self.itemsize
+        self.start, self.steps = self.origin - first, []
         if not whole_storage:
             axes = sorted((step, size) for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
             span, nested, dense = 1, True, True
             for step, size in (axis for axis in axes if axis[0]):
                 nested, dense, span = nested and step >= span, dense and step == span, span + (size - 1) * step
-            first = tensor.storage_offset() * self.itemsize
             self.start, self.bytes = (
                 self.origin,
                 self.bytes[first : first + span * self.itemsize * bool(tensor.numel())],
@@ -62,11 +64,19 @@ class _Buffer:
 
 
 class Memory:
-    """Loads, stores and atomics on flat arrays of addresses. `changes` counts those that changed something."""
+    """Loads, stores and atomics on flat arrays of addresses. `changes` counts those that changed something.
 
-    def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]], whole_storage: bool = False) -> None:
+    With `on_stray_load`, a load out of bounds is reported to it and goes on.
+    """
+
+    def __init__(
+        self,
+        tensors: Iterable[tuple[str, torch.Tensor]],
+        whole_storage: bool = False,
+        on_stray_load: Callable[[str], None] | None = None,
+    ) -> None:
         self.buffers = {name: _Buffer(name, tensor, whole_storage) for name, tensor in tensors}
-        self.changes = 0
+        self.changes, self.on_stray_load = 0, on_stray_load
 
     def _locate(
         self, addresses: Array, dtype: np.dtype[Any], arguments: frozenset[str] | None, verb: str
@@ -97,11 +107,23 @@ class Memory:
                 if missing.sum() > 1
                 else f"this {verb} is"
             )
-            raise Stray(f"{count} out of bounds: {nearest.explain(address)}. Look at its mask and its index")
+            problem = f"{count} out of bounds: {nearest.explain(address)}"
+            if verb != "load":
+                raise Stray(f"{problem}. Look at its mask and its index")
+            if self.on_stray_load is None:
+                raise Stray(f"{problem}. Look at its mask and its index. {_HOW_TO_GO_ON}")
+            self.on_stray_load(problem)
+            for buffer in buffers:  # within its storage, a GPU would read what is there
+                whole = _Buffer(buffer.name, buffer.tensor, whole_storage=True)
+                elements, first = whole.elements(dtype)
+                inside = missing & whole.holds(addresses, dtype.itemsize)
+                found.append((elements, (addresses[inside].view(np.int64) - first) // dtype.itemsize, inside))
         yield from found
 
     def load(self, addresses: Array, dtype: np.dtype[Any], arguments: frozenset[str] | None) -> Array:
         values = np.empty(len(addresses), dtype)
+        if self.on_stray_load:  # all bits set is NaN or -1, so a stray value shows if the kernel uses it
+            values.view(np.uint8).fill(1 if dtype.kind == "b" else 255)
         for elements, index, lanes in self._locate(addresses, dtype, arguments, "load"):
             values[lanes] = elements[index]
         return values

@@ -1,7 +1,9 @@
 """Objects with tensors in them, between processes. Unlike plain pickling, it keeps every dtype, stride and alias."""
 
+import functools
 import io
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,8 +28,21 @@ class Parcel(NamedTuple):
         ]
 
 
+def _is_dtensor(item: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever there is one
+    return module is not None and isinstance(item, module.DTensor)
+
+
+def _as_shard(item: Any) -> Any:
+    """A DTensor travels as its shard. Taking it apart and putting it together both keep its gradient."""
+    rebuild = functools.partial(type(item).from_local, shape=item.shape, stride=item.stride())
+    return rebuild, (item.to_local(), item.device_mesh, item.placements)
+
+
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole storage of a tensor, shared with it."""
+    """The whole storage of a tensor, shared with it. For a DTensor, that of this rank's shard."""
+    if _is_dtensor(tensor):
+        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -49,12 +64,18 @@ def split(value: Any) -> tuple[bytes, list[torch.Tensor]]:
     tensors: dict[int, tuple[int, torch.Tensor]] = {}
 
     def persistent_id(self: Any, item: Any) -> int | None:
-        if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+        if isinstance(item, torch.Tensor) and item.layout == torch.strided and not _is_dtensor(item):
             return tensors.setdefault(id(item), (len(tensors), item))[0]
         return None
 
     def attempt(base: type) -> tuple[bytes, list[torch.Tensor]]:
-        type("Pickler", (base,), {"persistent_id": persistent_id})(stream := io.BytesIO()).dump(value)
+        def reducer_override(self: Any, item: Any) -> Any:
+            if _is_dtensor(item):
+                return _as_shard(item)
+            return base.reducer_override(self, item) if hasattr(base, "reducer_override") else NotImplemented
+
+        hooks = {"persistent_id": persistent_id, "reducer_override": reducer_override}
+        type("Pickler", (base,), hooks)(stream := io.BytesIO()).dump(value)
         return stream.getvalue(), [tensor for _, tensor in tensors.values()]
 
     try:  # plain pickle names a notebook's class, where cloudpickle would make a second one

@@ -27,7 +27,6 @@ from toolkit.records.kernel import KernelRecord
 
 # Lines of a wrapper that differ between two runs: a counter of the process, and paths on this machine.
 _INCIDENTAL = re.compile(r"(?m)^# (AOT ID|kernel path|Original path):.*\n")
-_CONTAINERS = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
 class Capture:
@@ -36,6 +35,7 @@ class Capture:
     def __init__(self, patches: Patches, host: OnHost | None) -> None:
         self.on_card = host is None
         self.graphs: list[GraphDraft] = []
+        self.unfinished: GraphDraft | None = None
         self.breaks: list[GraphBreak] = []
         self.guesses: list[str] = []
         self._open: list[GraphDraft] = []
@@ -84,6 +84,10 @@ class Capture:
         self._open.append(forward)
         try:
             return original(module, inputs, compile_graph, *a, **k)
+        except Exception:
+            if self.unfinished is None or self.unfinished.number != forward.number:
+                self.unfinished = forward
+            raise
         finally:
             self._open.pop()
 
@@ -92,9 +96,12 @@ class Capture:
         self._open.append(draft)
         try:
             output = build()
+        except Exception:
+            draft.fx, self.unfinished = fx_text.module_text(aten), draft
+            raise
         finally:
             self._open.pop()
-        draft.nodes = list(self.origins.known.values())[known:]
+            draft.nodes = list(self.origins.known.values())[known:]
         if not hasattr(output, "current_callable"):
             return output  # the graph has no ops, and Inductor hands it back as it is
         if draft.module is None:
@@ -153,6 +160,14 @@ class Capture:
                 kernels.append(self._kernel_record(name, kernel, draft))
         return tuple(graphs), (*kernels, *self.eager.records.values())
 
+    def graphs_so_far(self) -> tuple[GraphRecord, ...]:
+        """After an error: the graphs that were compiled, then the one that was not, as far as it got."""
+        drafts = [draft for draft in self.graphs if draft is not self.unfinished]
+        if self.unfinished:
+            self.unfinished.selections.clear()  # they may have no choice yet
+            drafts.append(self.unfinished)
+        return tuple(map(self._graph_record, drafts))
+
     def _graph_record(self, draft: GraphDraft) -> GraphRecord:
         selections = [selection for selection in draft.selections if selection.callers]
         return GraphRecord(
@@ -194,10 +209,8 @@ class Capture:
 
 
 def _users_name(placeholder: Any) -> str:
-    """`L['self']._modules['fc']._parameters['weight']` as self.fc.weight."""
     source = getattr(placeholder, "_dynamo_source", None) or getattr(placeholder.meta.get("grapharg"), "source", None)
-    name = source.name if source is not None else placeholder.name
-    return _CONTAINERS.sub(r".\1", re.sub(r"\b[LG]\['([^']*)'\]", r"\1", name))
+    return origins.users_name(source.name if source is not None else placeholder.name)
 
 
 def _input_names(aten: Any, names: list[str]) -> dict[str, str]:

@@ -22,6 +22,7 @@ from toolkit.records.kernel import Origin, Place
 _TORCH, _TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _MACHINERY = (_TORCH, *(f"{_TOOLKIT}{part}/" for part in ("_seam", "codegen", "lowering")), "<")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.*))?')
+_CONTAINERS = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 # These are no calls: they unpack, check or steer, or they launch a kernel that is recorded as one.
 _NO_CALLS = (
     "MultiOutput",
@@ -51,6 +52,11 @@ def file_label(file: str) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     label = shell.compile.format_code_name(file) if shell else None
     return label[1] if label else Path(file).name
+
+
+def users_name(source: str) -> str:
+    """Dynamo's `L['self']._modules['fc']._parameters['weight']` as self.fc.weight."""
+    return _CONTAINERS.sub(r".\1", re.sub(r"\b[LG]\['([^']*)'\]", r"\1", source))
 
 
 def is_call(node: Any) -> bool:
@@ -143,7 +149,7 @@ class Origins:
             prefix + node.name,
             op_name(target),
             None if same else op_name(whole),
-            _place(node),
+            place_of(frames_of(node)),
             tuple(prefix + source.name for source in _producers(node)),
             "extern" if calls else "lowered",
             call_name(calls[-1]) if calls else _author(target),
@@ -151,14 +157,17 @@ class Origins:
         return result
 
 
-def _place(node: fx.Node) -> Place | None:
-    """A node that a pass made may have no trace. The nearest node that uses it is from the same line, as a rule."""
+def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
+    """The (file, line, text) of each call that led to a node, outermost first.
+
+    A node that a pass made may have no trace. The nearest node that uses it is from the same line, as a rule.
+    """
     level = [node]
     for _ in range(4):
         if trace := next((n.meta["stack_trace"] for n in level if n.meta.get("stack_trace")), None):
-            return place_of(_FRAME.findall(trace))
+            return _FRAME.findall(trace)
         level = [user for n in level for user in n.users][:16]
-    return None
+    return []
 
 
 def call_name(call: Any) -> str:

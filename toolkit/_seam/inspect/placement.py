@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import source as sources
+from torch._dynamo.variables import builder, constant
 from torch._subclasses import fake_tensor, meta_utils
+from torch.distributed import device_mesh
 
+from toolkit._seam.inspect import guesses, origins
 from toolkit._seam.inspect.patching import Patches
 
 CARD = torch.device("cuda", 0)
@@ -40,3 +43,19 @@ def trace_as(patches: Patches, device: torch.device = CARD) -> None:
         if fake_tensor.is_fake(tensor) or _is_on_host(tensor):
             return description
         return dataclasses.replace(description, device=device)
+
+
+def trace_devices_as(patches: Patches, types: set[str], device: torch.device = CARD) -> None:
+    """A device that was read from a tensor outside the graph, as a KV cache keeps one, follows the tensors."""
+    if device.type == "cuda" and torch.distributed.is_available():  # a DTensor moves its data to its mesh's device
+        patches.set(device_mesh.DeviceMesh, device_type=property(lambda mesh: "cuda"))
+
+    @patches.around(builder.VariableBuilder, "wrap_literal")
+    def wrap(original: Any, self: Any, value: Any) -> Any:
+        variable = original(self, value)
+        if not isinstance(value, torch.device) or value.type not in types:
+            return variable
+        if value.type == "cpu":  # it may also have been meant as the host
+            name = origins.users_name(self.source.name)
+            guesses.announce(f"{name} is the CPU, and is taken to mean the GPU, as CPU tensors are")
+        return constant.ConstantVariable.create(device, source=self.source)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 from torch._dynamo import device_interface
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import optimizer
 from torch._inductor import codecache, compile_fx, config, graph, pattern_matcher
 from torch._inductor.fx_passes import fuse_attention, joint_graph
@@ -25,6 +26,7 @@ from toolkit._seam.inspect import attention, guesses, native, placement, rocm
 from toolkit._seam.inspect.host import OnHost
 from toolkit._seam.inspect.patching import Patches
 from toolkit.paths import cache_dir
+from toolkit.records.device_properties import DeviceProperties
 from toolkit.records.target import Target
 
 # Modules whose functions remember what the real machine answered.
@@ -158,24 +160,8 @@ def _cudnn_version() -> int:
 
 
 def _answer_for(target: Target, patches: Patches) -> None:
-    major, minor = target.capability
-    properties = types.SimpleNamespace(
-        name=target.name,
-        major=major,
-        minor=minor,
-        gcnArchName=target.arch if target.is_amd else target.name,
-        multi_processor_count=target.sms,
-        warp_size=target.warp_size,
-        regs_per_multiprocessor=target.registers_per_sm,
-        max_threads_per_multi_processor=target.threads_per_sm,
-        max_threads_per_block=1024,
-        shared_memory_per_block=target.shared_bytes_per_block if target.is_amd else 48 << 10,
-        shared_memory_per_block_optin=target.shared_bytes_per_block,
-        shared_memory_per_multiprocessor=target.shared_bytes_per_sm,
-        total_memory=target.memory_bytes,
-        L2_cache_size=target.l2_bytes,
-        is_integrated=0,
-    )
+    properties = DeviceProperties(target, guesses.announce)
+    dynamo_utils.common_constant_types.add(DeviceProperties)  # as the real ones are, so they break no graph
     if target.is_amd:
         patches.set(torch.version, hip=torch.version.hip or "7.0.0", cuda=None)
     else:
@@ -198,6 +184,7 @@ def _answer_for(target: Target, patches: Patches) -> None:
         get_rng_state=lambda *args: torch.zeros(16, dtype=torch.uint8),
         set_rng_state=nothing(),
         is_current_stream_capturing=lambda: False,
+        mem_get_info=lambda device=None: (target.memory_bytes, target.memory_bytes),
     )
     patches.set(device_interface.CudaInterface, device_count=staticmethod(lambda: 1))  # it holds the original
     device_interface.caching_worker_device_properties.clear()

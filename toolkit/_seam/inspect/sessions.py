@@ -1,6 +1,6 @@
 """The three ways to capture a call: in a child for a target or for the CPU, and in this process on a real card."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,22 +23,25 @@ def prepare_cpu(patches: Patches, threads: int, from_meta: bool) -> OnHost:
     pretend.defer_attention_patterns(patches)
     if from_meta:
         placement.trace_as(patches, torch.device("cpu"))
+        placement.trace_devices_as(patches, {"meta"}, torch.device("cpu"))
     return OnHost("meta" if from_meta else "cpu")
 
 
-def capture_unrun(host: OnHost, call: Callable[[Patches], Any], inputs: list[torch.Tensor], backward: bool) -> Capture:
+def capture_unrun(host: OnHost, backward: bool) -> tuple[Capture, Patches]:
     """In a child that `host` is active in: compile, and run no more than it takes to reach every graph."""
     patches = Patches()
     launches.load_without_compiling(patches)
     capture = Capture(patches, host)
     torch._functorch.config.force_non_lazy_backward_lowering = backward
-    outputs = call(patches)
+    return capture, patches
+
+
+def finish_unrun(capture: Capture, outputs: Any, inputs: list[torch.Tensor], backward: bool) -> None:
     if backward and not _backward_has_run(capture):
         nodes: Any = compiling.backward_nodes(compiling.differentiable(outputs), inputs)
         # Backward graphs are compiled already. Only an autograd.Function outside them can launch anything more.
         if any("CompiledFunction" not in node.name() and isinstance(node, BackwardCFunction) for node in nodes):
             compiling.run_backward(outputs, inputs)
-    return capture
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from toolkit._seam import generated
 from toolkit._seam.configs import CONFIG_OPTIONS
-from toolkit._seam.interpreter.values import Fault, Handle, Pointer, storage
+from toolkit._seam.interpreter.values import Fault, Handle, Pointer, address_of, storage
 from toolkit._seam.interpreter.walker import Thread, as_value
 from toolkit.errors import ToolkitError
 
@@ -50,6 +50,8 @@ def of_generated(kernel: Any, config: Any, args: tuple[Any, ...]) -> Launch:
     types |= {p.name: "constexpr" for p in kernel.fn.params if p.is_constexpr}
     hints = meta["configs"][0] if meta.get("configs") else {}
     aligned = tuple(names[path[0]] for path, said in hints.items() if ["tt.divisibility", 16] in map(list, said))
+    # A 0-d CPU tensor is passed by value, but Inductor gives it the name and the hint of a pointer.
+    aligned = tuple(name for name in aligned if not name.startswith("in_ptr") or types[name].startswith("*"))
     return on_card(Launch(kernel.fn, values, types, grid, aligned), card.cc)
 
 
@@ -120,7 +122,7 @@ def arguments(launch: Launch, thread: Thread) -> dict[str, Any]:
     """The kernel's parameters as the front end's values."""
     for name in launch.multiples_of_16:
         value = launch.values[name]
-        if (value.data_ptr() if isinstance(value, torch.Tensor) else value if isinstance(value, int) else 0) % 16:
+        if (address_of(value) if isinstance(value, torch.Tensor) else value if isinstance(value, int) else 0) % 16:
             what = "the address of " * isinstance(value, torch.Tensor)
             raise Fault(f"the kernel was generated on the promise that {what}{name} is a multiple of 16, and it is not")
     return {name: _convert(name, value, launch.types.get(name), thread) for name, value in launch.values.items()}
@@ -151,5 +153,6 @@ def _convert(name: str, value: Any, declared: Any, thread: Thread) -> Any:
         return thread.semantic.scalar_constant(number, dtype)
     if isinstance(value, (int, float)):
         raise Fault(f"the argument {name} should be a tensor, but is {value!r}")
+    address = address_of(value.base if isinstance(value, TensorWrapper) else value)
     pointer = Pointer(dtype.element_ty.to_ir(thread.builder), frozenset([name]))
-    return tl.tensor(Handle(np.array([value.data_ptr()], storage(pointer)), pointer), dtype)
+    return tl.tensor(Handle(np.array([address], storage(pointer)), pointer), dtype)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import torch
 import triton.language as tl
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -45,6 +46,11 @@ class Pointer(tl.pointer_type):
 def storage(dtype: Any) -> np.dtype[Any]:
     """The NumPy type that holds elements of a Triton type."""
     return np.dtype(np.uint64 if dtype.is_ptr() else _STORAGE.get(dtype.name, np.uint8))
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Where a kernel sees a tensor. A GPU aligns every storage, and a mapped file does not."""
+    return tensor.data_ptr() - tensor.untyped_storage().data_ptr() % 64
 
 
 def unsigned(data: Array) -> Array:
