@@ -62,7 +62,8 @@ def test_a_changed_constant_no_longer_matches(no_codegen):
     fast = tk.substitute(model, {lambda x: 30.0 * torch.tanh(x / 30.0): tripled}, dynamic=True)
     fast(x)
     model.cap = 20.0
-    torch.testing.assert_close(fast(x), model(x))
+    with pytest.warns(ToolkitWarning, match="matched nothing"):
+        torch.testing.assert_close(fast(x), model(x))
 
 
 def test_inspect_sees_the_swap():

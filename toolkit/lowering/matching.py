@@ -10,8 +10,11 @@ from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from toolkit._seam.lowering import graphs
-from toolkit.lowering import calls
+from toolkit._seam.lowering.graphs import REQUIRED, example
+from toolkit.lowering import spellings
+from toolkit.lowering.effects import Effects
 from toolkit.lowering.errors import DefinitionError, placed, raising_line
+from toolkit.lowering.spellings import Call, Spelling
 
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "eq", "ne"}
 _ABOUT_A_TENSOR = {"size", "dim", "numel"}
@@ -19,31 +22,87 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
 class Match(NamedTuple):
-    """One place. `spellings` are the ways to call the replacement there, and `pins` pairs that must stay equal."""
+    """One place. `calls` has its arguments as the pattern takes them, and is empty if they are not understood.
+
+    `nodes` are the model's nodes that the pattern covers, `twins` the pairs of equal calls that were taken for one
+    value, and `pins` pairs of numbers that must stay equal.
+    """
 
     root: Node
-    spellings: list[tuple[list[Any], dict[str, Any]]]
+    calls: list[Call]
     nodes: list[Node]
-    pins: list[tuple[Any, Any]]
-    overwrites: Node | None = None
+    twins: tuple[Node, ...] = ()
+    pins: tuple[tuple[Any, Any], ...] = ()
 
 
 class OpPattern:
     """Every call of one op, however it is spelled."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, op: Callable[..., Any]) -> None:
+        self.name, self.op = name, op
 
-    def match(self, node: Node) -> Match | None:
-        call = calls.read(node)
-        if call is None or call.name != self.name or not _gives_tensors(node):
+    def match(self, node: Node, effects: Effects) -> Match | None:
+        found = next(spellings.readings(node, beside=self.name), None)
+        if found is None or found.name != self.name or not _gives_tensors(node):
             return None
-        return Match(node, call.spellings(), [node], [], node.args[0] if call.in_place else None)  # type: ignore[arg-type]
+        calls: list[Call] = []
+        for call in self._proposals(found):
+            is_new = all(_text(call.source) != _text(other.source) for other in calls)
+            if is_new and _means_the_same(call, call.source, found, node, effects):
+                calls.append(call)
+        return Match(node, calls, [node])
+
+    def _proposals(self, found: Call) -> Iterator[Call]:
+        """The model's arguments in each of the op's signatures: by name, also with its defaults, and by position."""
+        for formals in map(spellings.operands, spellings.signatures(self.op)):
+            required = {key for key, formal in formals.items() if formal.default is REQUIRED}
+            flag = dict.fromkeys(required & {"cudnn_enabled"}, torch.backends.cudnn.enabled)
+            for values in (found.given, found.filled() | flag):
+                given = {key: value for key, value in values.items() if key in formals}
+                if required <= given.keys() and found.essential().keys() <= given.keys():
+                    call = Call(self.name, Spelling(self.op, (), {}), formals, given)
+                    if spellings.fits(call):
+                        yield call._replace(source=call.spell(given))
+        if not found.source.kwargs:
+            yield spellings.by_position(self.name, found.source._replace(target=self.op))
+
+
+def _means_the_same(own: Call, spelled: Spelling, found: Call, node: Node, effects: Effects) -> bool:
+    """Whether the pattern's spelling, with the model's arguments, is the call that the model makes."""
+    if _text(spelled) == _text(found.source):
+        return True
+    if (own.is_operator or found.is_operator) and len(own.essential()) == len(found.essential()):
+        return True  # `2 - x` reaches the dispatcher as another op than `torch.sub(2, x)`
+    return effects.agree(spelled, found.source, node)
+
+
+def _text(spelling: Spelling) -> tuple[Any, str]:
+    """What is equal for identical calls. As text, 1 differs from 1.0 and from True."""
+    return spelling.target, repr((list(spelling.args), sorted(spelling.kwargs.items())))
 
 
 class _State(NamedTuple):
     bound: dict[Node, Any]  # the pattern's node -> what it stands for in the model
-    later: tuple[tuple[Any, Any], ...]  # sizes and numbers, compared once every tensor is bound
+    later: tuple[tuple[Any, Any], ...] = ()  # sizes and numbers, compared once every tensor is bound
+    pairs: tuple[tuple[Call, Call, Node], ...] = ()  # the pattern's call, the model's, and the model's node
+    twins: tuple[Node, ...] = ()
+
+
+class _Tracer(GraphAppendingTracer):
+    """A graph has no place for grad mode and autocast, so a pattern that changes them would match too much."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.modes = self._current_modes()
+
+    @staticmethod
+    def _current_modes() -> list[bool]:
+        return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))]
+
+    def create_node(self, *args: Any, **kwargs: Any) -> Node:
+        if self._current_modes() != self.modes:
+            raise ValueError("It changes grad mode or autocast")
+        return super().create_node(*args, **kwargs)
 
 
 class SubgraphPattern:
@@ -51,10 +110,11 @@ class SubgraphPattern:
 
     def __init__(self, name: str, function: Callable[..., Any], arity: int) -> None:
         graph = Graph()
-        tracer = GraphAppendingTracer(graph)
         self.inputs = [graph.placeholder(f"x{k}") for k in range(arity)]
         try:
-            result = function(*(Proxy(node, tracer) for node in self.inputs))
+            with torch.enable_grad():
+                tracer = _Tracer(graph)
+                result = function(*(Proxy(node, tracer) for node in self.inputs))
         except Exception as error:
             advice = "A pattern is straight-line torch code that does not branch on its inputs or hold tensors"
             raise DefinitionError(
@@ -64,6 +124,8 @@ class SubgraphPattern:
             raise DefinitionError(f"The pattern {name} must compute one tensor from its parameters, and return it.")
         self.root = result.node
         graph.output(self.root)
+        if any(map(_has_visible_write, graph.nodes)):
+            raise DefinitionError(f"The pattern {name} changes a tensor in place. Write it without in-place ops.")
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         self.metadata: set[Node] = set()  # nodes such as x.shape[-1], which a static graph has as plain numbers
         for node in graph.nodes:
@@ -75,20 +137,26 @@ class SubgraphPattern:
             if self.metadata.issuperset(node.users):
                 raise DefinitionError(f"The pattern {name} does not use its parameter {position + 1}. Remove it.")
 
-    def match(self, node: Node) -> Match | None:
+    def match(self, node: Node, effects: Effects) -> Match | None:
         if not _gives_tensors(node):
             return None
-        for state in self._unify(self.root, node, _State({}, ())):
+        for state in self._unify(self.root, node, _State({})):
             pins: list[tuple[Any, Any]] = []
-            if all(_agree(self._evaluate(a, state), map_arg(b, calls.example), pins) for a, b in state.later):
-                inner = [found for own, found in state.bound.items() if own not in self.inputs]
-                return Match(node, [([state.bound[each] for each in self.inputs], {})], inner, pins)
+            if not all(_agree(self._evaluate(a, state), map_arg(b, example), pins) for a, b in state.later):
+                continue
+            if not all(effects.of(twin).is_pure for twin in state.twins):
+                continue
+            is_understood = all(
+                _means_the_same(own, own.spell(own.given), found, at, effects) for own, found, at in state.pairs
+            )
+            call = spellings.by_position("", Spelling(None, tuple(state.bound[each] for each in self.inputs), {}))
+            return Match(node, [call] * is_understood, [at for *_, at in state.pairs], state.twins, tuple(pins))
         return None
 
     def _evaluate(self, value: Any, state: _State) -> Any:
         def of(node: Node) -> Any:
             if node in state.bound:
-                return map_arg(state.bound[node], calls.example)
+                return map_arg(state.bound[node], example)
             args, kwargs = map_arg((node.args, node.kwargs), of)
             target: Any = node.target
             return (
@@ -101,7 +169,7 @@ class SubgraphPattern:
             return inspect.Parameter.empty  # such as x.shape[3] of a matrix: equal to nothing
 
     def _unify(self, own: Any, found: Any, state: _State) -> Iterator[_State]:
-        is_tensor = isinstance(calls.example(found), torch.Tensor)
+        is_tensor = isinstance(example(found), torch.Tensor)
         if isinstance(own, (tuple, list)) and isinstance(found, (tuple, list)):
             if len(own) == len(found):
                 yield from self._unify_all(list(zip(own, found, strict=True)), state)
@@ -109,17 +177,37 @@ class SubgraphPattern:
             if not is_tensor:
                 yield state._replace(later=(*state.later, (own, found)))
         elif own in state.bound:
-            if state.bound[own] is found or _same_call(state.bound[own], found):
+            if state.bound[own] is found:
                 yield state
+            elif _same_call(state.bound[own], found):
+                yield state._replace(twins=(*state.twins, state.bound[own], found))
         elif own in self.inputs:
             yield state._replace(bound={**state.bound, own: found})
-        elif isinstance(found, Node) and (a := calls.read(own)) and (b := calls.read(found)):
-            mine, theirs = _arguments(a, b), _arguments(b, b)
-            if a.name == b.name and not b.in_place and mine.keys() == theirs.keys():
-                state = state._replace(bound={**state.bound, own: found})
-                yield from self._unify_all([(mine[key], theirs[key]) for key in mine], state)
-                if a.name in _COMMUTATIVE and len(mine) == 2:
-                    yield from self._unify_all(list(zip(mine.values(), reversed(theirs.values()), strict=True)), state)
+        elif isinstance(found, Node):
+            yield from self._unify_calls(own, found, state)
+
+    def _unify_calls(self, own: Node, found: Node, state: _State) -> Iterator[_State]:
+        mine = list(spellings.readings(own, beside=spellings.op_of(found)))
+        theirs = list(spellings.readings(found, beside=spellings.op_of(own)))
+        if not mine or not theirs or mine[0].name != theirs[0].name:
+            return
+        # The model's arguments have types, so its first reading is the right one. The last ones go by position.
+        for a, b in [*((each, theirs[0]) for each in mine), (mine[-1], theirs[-1])]:
+            keys, ours, others = list(a.essential() | b.essential()), a.filled(), b.filled()
+            if all(key in ours and key in others for key in keys):
+                break
+        else:
+            return
+        pairs = [(ours[key], others[key]) for key in keys if key != "dim" or not _same_dims(ours[key], b)]
+        if _promotes_otherwise(pairs, found):
+            return
+        respelled = a._replace(given=a.given | {key: others[key] for key in keys})
+        state = state._replace(bound={**state.bound, own: found}, pairs=(*state.pairs, (respelled, b, found)))
+        yield from self._unify_all(pairs, state)
+        if a.name in _COMMUTATIVE and len(pairs) == len(keys) == 2:
+            swapped = [(pairs[0][0], pairs[1][1]), (pairs[1][0], pairs[0][1])]
+            if not _promotes_otherwise(swapped, found):
+                yield from self._unify_all(swapped, state)
 
     def _unify_all(self, pairs: list[tuple[Any, Any]], state: _State) -> Iterator[_State]:
         if not pairs:
@@ -130,30 +218,46 @@ class SubgraphPattern:
 
 
 def _gives_tensors(node: Node) -> bool:
-    value = calls.example(node)
+    value = example(node)
     return isinstance(value[0] if isinstance(value, (tuple, list)) and value else value, torch.Tensor)
 
 
-def _arguments(call: calls.Call, actual: calls.Call) -> dict[str, Any]:
-    """A call's arguments, with `dim` counted from the front of the tensor that the model has there."""
-    arguments, tensor = call.essential(), calls.example(actual.given.get("self"))
-    dims, ndim = arguments.get("dim"), getattr(tensor, "ndim", 0)
-    dims = [dims] if isinstance(dims, int) else dims
-    if isinstance(dims, (tuple, list)) and all(isinstance(d, int) for d in dims) and ndim:
-        rank = ndim + (call.name == "unsqueeze")
-        arguments["dim"] = [dim + rank * (dim < 0) for dim in dims]
-    return arguments
+def _has_visible_write(node: Node) -> bool:
+    """Whether a pattern's node writes where its other nodes could see it. `x.exp().mul_(2)` does not."""
+    if "out" in node.kwargs:
+        return True
+    if not spellings.is_in_place(node):
+        return False
+    written = node.all_input_nodes[0]
+    is_own = written.op == "placeholder" or graphs.gives_new_tensor(spellings.op_of(written) or "")
+    return not (is_own and node.users and len(written.users) == 1)
+
+
+def _same_dims(dims: Any, found: Call) -> bool:
+    """Whether a pattern's constant `dim` is the model's, where one may count from the back."""
+    rank = getattr(example(found.given.get("self")), "ndim", 0)
+    if not rank or any(getattr(example(value), "ndim", 0) > rank for value in found.given.values()):
+        return False
+    rank += found.name == "unsqueeze"
+    ours, theirs = (list(each) if isinstance(each, (tuple, list)) else [each] for each in (dims, found.filled()["dim"]))
+    if not all(type(dim) is int for dim in ours + theirs):
+        return False
+    return [dim + rank * (dim < 0) for dim in ours] == [dim + rank * (dim < 0) for dim in theirs]
+
+
+def _promotes_otherwise(pairs: list[tuple[Any, Any]], found: Node) -> bool:
+    """Beside a tensor of floats 2 and 2.0 are one constant, but beside integers they are two."""
+    operands = [value for value in map(example, found.all_input_nodes) if isinstance(value, torch.Tensor)]
+    if operands and operands[0].is_floating_point():
+        return False
+    return any({type(a), type(b)} == {int, float} for a, b in pairs)
 
 
 def _same_call(a: Any, b: Any) -> bool:
-    """Whether the model computes one thing twice, as in `torch.sin(x) * torch.sin(x)`."""
-    if not (isinstance(a, Node) and isinstance(b, Node)) or a.op not in ("call_function", "call_method"):
+    """Whether the model makes one call twice, as in `torch.sin(x) * torch.sin(x)`."""
+    if not (isinstance(a, Node) and isinstance(b, Node)) or spellings.op_of(a) is None:
         return False
-    call = calls.read(a)
-    is_pure = call is not None and not any(
-        word in call.name for word in ("rand", "dropout", "bernoulli", "normal", "empty")
-    )
-    return is_pure and (a.target, a.args, a.kwargs) == (b.target, b.args, b.kwargs) and not a.is_impure()
+    return _text(Spelling(a.target, a.args, a.kwargs)) == _text(Spelling(b.target, b.args, b.kwargs))
 
 
 def _agree(a: Any, b: Any, pins: list[tuple[Any, Any]]) -> bool:
@@ -161,6 +265,8 @@ def _agree(a: Any, b: Any, pins: list[tuple[Any, Any]]) -> bool:
         return len(a) == len(b) and all(_agree(x, y, pins) for x, y in zip(a, b, strict=True))
     if not (isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS)):
         return type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b
+    if isinstance(a, bool) != isinstance(b, bool):
+        return False  # x[True] is not x[1]
     x, y = graphs.hint(a), graphs.hint(b)
     # Constants that float32 cannot tell apart are the same constant: 0.7978845608 is sqrt(2 / pi).
     if x is None or y is None or not (x == y or (isinstance(x, float) and math.isclose(x, y, rel_tol=6e-8))):

@@ -1,18 +1,15 @@
 """Reading Dynamo's graphs, and compiling with a pass over them."""
 
-import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._guards import CompileContext, detect_fake_mode
+from torch._guards import CompileContext
 from torch._inductor import config
 from torch._library.custom_ops import CustomOpDef
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 REQUIRED = inspect.Parameter.empty
 
@@ -33,24 +30,40 @@ def op_name(target: Any) -> str | None:
     return str(packet).removeprefix("aten.") if isinstance(packet, torch._ops.OpOverloadPacket) else None
 
 
-def signatures(name: str) -> list[list[Formal]]:
-    """The parameters of each overload of an op, less those that write to out=."""
-    schemas = torch._C._jit_get_schemas_for_operator(name.replace(".", "::") if "." in name else f"aten::{name}")
+def _schemas(name: str) -> list[Any]:
+    return torch._C._jit_get_schemas_for_operator(name.replace(".", "::") if "." in name else f"aten::{name}")
+
+
+@functools.cache
+def _aten_signatures(name: str) -> list[list[Formal]]:
+    return _signatures(name)
+
+
+def _signatures(name: str) -> list[list[Formal]]:
     return [
         [
             Formal(a.name, str(a.real_type), a.default_value if a.has_default_value() else REQUIRED, a.kwarg_only)
-            for a in s.arguments
+            for a in schema.arguments
         ]
-        for s in schemas
-        if not any(argument.is_out for argument in s.arguments)
+        for schema in _schemas(name)
+        if not any(argument.is_out for argument in schema.arguments)
     ]
 
 
-def evaluate(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `function` on the fake values of a graph."""
-    modes = [leaf.fake_mode for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
-    with (modes[0] if modes else detect_fake_mode()) or contextlib.nullcontext(), enable_python_dispatcher():
-        return function(*args, **kwargs)
+def signatures(name: str) -> list[list[Formal]]:
+    """The parameters of each overload of an op, less those that write to out=."""
+    return _signatures(name) if "." in name else _aten_signatures(name)  # other ops can be defined again
+
+
+def gives_new_tensor(name: str) -> bool:
+    """Whether the schemas of an op say that its result is no view of an argument."""
+    schemas = [schema for schema in _schemas(name) if not schema.is_mutable]
+    return bool(schemas) and all(result.alias_info is None for schema in schemas for result in schema.returns)
+
+
+def example(value: Any) -> Any:
+    """The fake tensor or number that Dynamo recorded for a node. Anything else stands for itself."""
+    return value.meta.get("example_value", value) if isinstance(value, torch.fx.Node) else value
 
 
 def hint(number: Any) -> Any:
