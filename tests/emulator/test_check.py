@@ -88,13 +88,14 @@ def test_a_wrong_gradient_is_caught_with_no_reference():
         return x * x * x
 
     report = tk.check(cube, torch.randn(20), vary=["gradients"], forms=["eager", "gpu"])
-    assert failed(report) == ["gradient"] and statuses(report, "gpu")["gradient"] == "failed"
+    assert failed(report) == ["gradient", "gradient, example"] and statuses(report, "gpu")["gradient"] == "failed"
     assert "the gradient of tensor 0" in report.smallest_failure.problem
 
 
 def test_a_gradient_that_is_cut_off_is_caught():
     report = tk.check(lambda x, y: x * y.detach(), *torch.randn(2, 9), reference=torch.mul, vary=["gradients"], **EAGER)
-    assert failed(report) == ["gradient", "gradient, broadcast"] and "tensor 1" in report.failures[0].note
+    assert failed(report) == ["gradient", "gradient, example", "gradient, broadcast"]
+    assert "tensor 1" in report.failures[0].note
 
 
 def test_a_wrong_dtype_is_caught():
@@ -261,6 +262,8 @@ def test_names_stay_text():
         ((torch.sin, torch.ones(2)), {"tolerance": 1e-3}, r"Give \(rtol, atol\)"),
         ((torch.sin, torch.ones(2)), {"vary": ["size"]}, "vary= has no 'size'"),
         ((torch.sin, torch.ones(2)), {"reference": torch.add}, "its reference fails on the example"),
+        ((torch.sin, torch.ones(2)), {"options": {"fast": True}}, "list_options"),
+        ((torch.sin, torch.ones(2)), {"kwargs": [1]}, "as a dict"),
         ((torch.rand_like, torch.ones(2)), {}, "draws random numbers"),
     ],
 )

@@ -76,7 +76,7 @@ class ErrorCurve:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`abs(actual - expected) <= atol + rtol * abs(expected)`, for the example's first output."""
+    """`abs(actual - expected) <= atol + rtol * abs(expected)`, for the example's first output, unless it is small."""
 
     rtol: float
     atol: float

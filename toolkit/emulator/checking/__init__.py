@@ -35,20 +35,23 @@ def check(
     slack: bool = True,
     seed: int = 0,
     timeout_s: float = 180.0,
+    options: Mapping[str, Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     **more: Any,
 ) -> Report:
     """Compare `op` run eagerly, compiled for the CPU and compiled for a GPU with `reference` in float64.
 
-    `examples` are the arguments of one valid call; other keywords go to `op` too. The reference defaults to the op's
-    own, or to the op run eagerly. The GPU form runs on this machine's card, or with none or with `target=`, in the
-    emulator. `tolerance` is (rtol, atol). `forms`, `vary` and `dtypes` narrow what is tried. `slack=False` stops
+    `examples` are the arguments of one valid call; `kwargs` and unknown keywords go to `op` too. The reference
+    defaults to the op's own, or to the op run eagerly. The GPU form runs on this machine's GPU, or with none or with
+    `target=`, in the emulator. `options` are Inductor's, and may hold "mode". `tolerance` is (rtol, atol), and a small
+    result is also held to its own scale. `forms`, `vary` and `dtypes` narrow what is tried. `slack=False` stops
     excusing errors that the rounding of the inputs explains. `timeout_s` bounds each case.
 
     >>> tk.check(softcap, x, reference=lambda x: 50 * torch.tanh(x / 50)).assert_ok()
     """
     forms, vary = _chosen("forms", forms, FORMS), _chosen("vary", vary, recipes.KINDS)
     machine.require("tk.check", "torch", "triton", "compiler")
+    from toolkit._seam.inspect import compiling
     from toolkit._seam.interpreter import child
     from toolkit.emulator.checking.card import Card
     from toolkit.emulator.checking.session import Session
@@ -59,9 +62,13 @@ def check(
         raise ToolkitError("There must be at least one of forms=, and timeout_s must be above 0.")
     if dtypes is not None and not (isinstance(dtypes, Sequence) and all(isinstance(d, torch.dtype) for d in dtypes)):
         raise ToolkitError(f"dtypes is {dtypes!r:.60}. Pass a list such as [torch.float32, torch.bfloat16].")
+    if not isinstance(kwargs, (Mapping, type(None))):
+        raise ToolkitError(f"kwargs is a {type(kwargs).__name__}. Pass the op's keywords as a dict: {{'dim': 0}}.")
+    options = child.options_of(op) | compiling.check_options(options)
+    options.pop("triton.cudagraphs", None)  # they change how kernels are launched, not what they compute
     limits = _limits(op, tolerance, slack)
     example = _example(inputs.Call(examples, {**(kwargs or {}), **more}))
-    op, options = _on_cpu(child.uncompiled(op)), child.options_of(op)
+    op = _on_cpu(child.uncompiled(op))
     reference = reference or getattr(op, "reference", None)
     subject = Subject(op, _on_cpu(child.uncompiled(reference)) if callable(reference) else op, example, seed, slack)
     on_card = target is None and "gpu" in forms and torch.cuda.is_available()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.emulator.checking import scales
 from toolkit.emulator.checking.examples import dtype_name
 from toolkit.emulator.checking.trials import Expectation, Trial, Values
 from toolkit.records.check import ErrorCurve, Tolerance, Verdict
@@ -42,6 +43,7 @@ class Errors(NamedTuple):
     wrong: Tensor
     outside: Tensor  # of the tolerance, whether or not rounding explains it
     tolerance_ulp: Tensor
+    atol: float
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -57,11 +59,12 @@ def errors(actual: Tensor, expected: Expectation, limits: Limits) -> Errors:
     """Element by element. An integer's ULP is 1."""
     tolerance, dtype = limits.of(actual.dtype), actual.dtype
     got, exact, native = _wide(actual), _wide(expected.exact), _wide(expected.native)
-    allowed = tolerance.atol + tolerance.rtol * exact.abs().nan_to_num(0, 0)
+    atol = scales.atol(expected, tolerance)
+    allowed = atol + tolerance.rtol * exact.abs().nan_to_num(0, 0)
     if not (dtype.is_floating_point or dtype.is_complex):
         equal = (actual == expected.exact.to(dtype)) | (actual == expected.native.to(dtype))
         gap = torch.where(equal, 0.0, _distance(got, exact).clamp(min=1))  # float64 cannot tell all int64 apart
-        return Errors(gap, gap > allowed, gap > allowed, allowed)
+        return Errors(gap, gap > allowed, gap > allowed, allowed, atol)
     info = torch.finfo(dtype)
     # Where terms cancel to nearly zero any error is countless ULP, so values under atol count as that large.
     size = exact.nan_to_num(0, 0, 0).abs()
@@ -79,7 +82,7 @@ def errors(actual: Tensor, expected: Expectation, limits: Limits) -> Errors:
         wrong = ~best & (gap > allowed + excess + slope)
         if wrong.sum() * _RARE <= wrong.numel():
             wrong &= gap > allowed + excess + slope + jump
-    return Errors(torch.where(best & gap.isinf(), 0.0, gap / ulp), wrong, outside, allowed / ulp)
+    return Errors(torch.where(best & gap.isinf(), 0.0, gap / ulp), wrong, outside, allowed / ulp, atol)
 
 
 class Judgement(NamedTuple):
@@ -125,6 +128,8 @@ def judge(trial: Trial, values: Values, limits: Limits) -> Judgement:
             index = tuple(int(i) for i in worst)[: actual.ndim]
             got, wanted = (_number(tensor[index].item()) for tensor in (actual, expected.exact))
             share = f"{int(found.wrong.sum())} of {found.wrong.numel()} are wrong"
+            if found.atol < limits.of(actual.dtype).atol:
+                share += f"; for a result this small, atol is {found.atol:.2g}"
             place = f" at {list(index)}" * bool(index)
             first = (
                 f"{title(label)}{place} is {got}, not {wanted} ({share})",

@@ -1,6 +1,6 @@
 """New inputs that resemble the user's example: other sizes and layouts, the same ranges, indices that stay valid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +83,12 @@ class Example:
         numbers = [leaf for leaf in trees.leaves(self.call) if type(leaf) is int]
         room = self._room(i, sizes)
         return last if room is None or last in numbers else max(min(room - 1, last), 0)
+
+
+def plain(call: Call, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
+    """Contiguous copies, so that the reference cannot share a fault that depends on the layout."""
+    tensors = [change(t) if t.is_floating_point() else t for t in call.tensors]
+    return call.with_tensors([t.detach().clone(memory_format=torch.contiguous_format) for t in tensors])
 
 
 def is_index(tensor: Tensor) -> bool:

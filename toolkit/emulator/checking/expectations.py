@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from toolkit._seam.interpreter import trees
-from toolkit.emulator.checking import trials
-from toolkit.emulator.checking.examples import Call, Example, Sizes
+from toolkit.emulator.checking import differences, scales, trials
+from toolkit.emulator.checking.examples import Call, Example, Sizes, plain
 from toolkit.emulator.checking.recipes import LARGE, Recipe
 from toolkit.emulator.checking.trials import Expectation, Slack, Trial, Values
 from toolkit.errors import ToolkitError
@@ -75,7 +75,8 @@ def prepare(subject: Subject, recipe: Recipe, call: Call | None = None) -> Trial
 def _climb(subject: Subject, recipe: Recipe, sizes: Sizes, generator: torch.Generator) -> tuple[Trial, Values]:
     """A large case grows by steps, because an output or a temporary may grow with the square of a size."""
     for rung in recipe.rungs(sizes):
-        trial, start = Trial(recipe, recipe.finish(subject.example.resized(rung, generator))), time.process_time()
+        call = subject.example.call if recipe.keeps_values else recipe.finish(subject.example.resized(rung, generator))
+        trial, start = Trial(recipe, call), time.process_time()
         try:
             tried = _tried(subject, trial, generator)
         except NotApplicable:
@@ -94,22 +95,16 @@ def _climb(subject: Subject, recipe: Recipe, sizes: Sizes, generator: torch.Gene
     return tried
 
 
-def _plain(call: Call, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
-    """Contiguous copies, so that the reference cannot share a fault that depends on the layout."""
-    tensors = [change(t) if t.is_floating_point() else t for t in call.tensors]
-    return call.with_tensors([t.detach().clone(memory_format=torch.contiguous_format) for t in tensors])
-
-
 def _tried(subject: Subject, trial: Trial, generator: torch.Generator) -> tuple[Trial, Values]:
     if trial.differentiated:
-        outputs = trials.outputs_of(_plain(trial.call).of(subject.reference))
+        outputs = trials.outputs_of(plain(trial.call).of(subject.reference))
         # Eighths are exact in every dtype, so that all forms start from the same gradient.
         seeds = [torch.randint(-16, 17, output.shape, generator=generator) / 8 for output in outputs]
         trial.seeds = [seed if t.is_floating_point() else None for seed, t in zip(seeds, outputs, strict=True)]
         if all(seed is None for seed in trial.seeds):
             raise NotApplicable("no output is a float")
     state = torch.get_rng_state()
-    native = trials.evaluate(trial, subject.reference, _plain(trial.call))
+    native = trials.evaluate(trial, subject.reference, plain(trial.call))
     if not torch.equal(state, torch.get_rng_state()):
         raise ToolkitError("It draws random numbers, so no two runs agree. Pass the random tensor as an argument.")
     return trial, native
@@ -122,10 +117,10 @@ def _widened(reference: Callable[..., Any], dtype: torch.dtype) -> Callable[...,
 def _with_expectations(subject: Subject, tried: tuple[Trial, Values], generator: torch.Generator) -> Trial:
     trial, native = tried
 
-    def run(change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Values | None:
+    def run(change: Callable[[Tensor], Tensor] = lambda tensor: tensor, call: Call = trial.call) -> Values | None:
         """None where the wider dtype means nothing to the reference, or something else."""
         try:
-            values = trials.evaluate(trial, reference, _plain(trial.call, lambda t: change(t).to(wide)))
+            values = trials.evaluate(trial, reference, plain(call, lambda t: change(t).to(wide)))
         except Exception:
             return None
         return values if {k: v.shape for k, v in values.items()} == {k: v.shape for k, v in native.items()} else None
@@ -143,10 +138,12 @@ def _with_expectations(subject: Subject, tried: tuple[Trial, Values], generator:
             dtypes |= {k: v.dtype for k, v in own.items() if dtypes.get(k) == torch.float64 and v.is_floating_point()}
         except Exception:
             pass  # the eager form reports it
+    noise = scales.noise(trial, subject.reference, run, wide, native, exact or native, generator)
     for label, value in native.items():
-        trial.expected[label] = Expectation((exact or native)[label], value, dtypes[label], slack.get(label))
+        truth = (exact or native)[label]
+        trial.expected[label] = Expectation(truth, value, dtypes[label], slack.get(label), noise.get(label, 0.0))
     if trial.differentiated and subject.own_reference and exact:
-        _by_differences(trial, reference, wide)
+        differences.correct(trial, reference, wide)
     return trial
 
 
@@ -177,41 +174,6 @@ def _slack(run: Callable[..., Values | None], exact: Values, call: Call, seed: i
             least, most = ups[label].minimum(downs[label]), ups[label].maximum(downs[label])
             slack[label], sums[label] = Slack(slope + least, jump + most - least), sums[label] & (least > 0)
     return {label: Slack(torch.where(sums[label], 16 * slope, slope), jump) for label, (slope, jump) in slack.items()}
-
-
-def _by_differences(trial: Trial, op: Callable[..., Any], wide: torch.dtype) -> None:
-    """An op that is its own reference would vouch for its own backward. So finite differences get the last word.
-
-    Where they contradict it at every step size, they replace its gradient as what is expected.
-    """
-    call = _plain(trial.call, lambda tensor: tensor.to(wide))
-
-    def slope(i: int, position: int, step: float) -> float:
-        ends, step = [], step * max(abs(float(call.tensors[i].view(-1)[position])), 0.01)
-        for sign in (1, -1):
-            moved = _plain(call)
-            moved.tensors[i].view(-1)[position] += sign * step
-            ends.append(trials.outputs_of(moved.of(op)))
-        terms = zip(*ends, trial.seeds, strict=True)
-        return sum(float(((a.double() - b.double()) * s).sum()) for a, b, s in terms if s is not None) / (2 * step)
-
-    for i, tensor in enumerate(call.tensors):
-        if (expected := trial.expected.get(f"gradient {i}")) is None or not tensor.numel():
-            continue
-        claimed = expected.exact.double().flatten().clone()
-        for position in torch.linspace(0, tensor.numel() - 1, 24).long().unique().tolist():
-            slopes = []
-            for step in (1e-6, 1e-4, 1e-2):  # an op that narrows to float32 inside needs the longer steps
-                slopes.append(slope(i, position, step))
-                if not abs(slopes[-1] - float(claimed[position])) > 1e-6 + 5e-3 * abs(slopes[-1]):
-                    break
-            else:
-                # They must agree with each other: at a jump, or in a result that is rounded coarsely, they do not.
-                if abs(slopes[1] - slopes[2]) <= 1e-6 + 5e-2 * abs(slopes[2]):
-                    claimed[position] = slopes[1]
-        if not claimed.nan_to_num().equal(expected.exact.double().flatten().nan_to_num()):
-            truth = claimed.view(tensor.shape)
-            trial.expected[f"gradient {i}"] = expected._replace(exact=truth, native=truth)
 
 
 def described(subject: Subject, trial: Trial) -> str:

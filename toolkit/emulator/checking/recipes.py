@@ -28,6 +28,7 @@ class Recipe:
     integers: torch.dtype | None = None
     layout: str = "contiguous"
     broadcast: str | None = None
+    keeps_values: bool = False  # the inputs are the example's own
 
     def rungs(self, sizes: Sizes) -> list[Sizes]:
         return [sizes] if self.grows is None else [{**sizes, self.grows: rung} for rung in _LADDER]
@@ -66,7 +67,10 @@ def _some_of(wanted: Sizes) -> tuple[Sizes, ...]:
 
 def recipes(example: Example, kinds: Sequence[str], dtypes: Sequence[torch.dtype] | None) -> list[Recipe]:
     """The example itself, then its variations."""
-    return [Recipe("example", "example"), *(r for r in _variations(example, dtypes) if r.kind in kinds)]
+    return [
+        Recipe("example", "example", keeps_values=True),
+        *(r for r in _variations(example, dtypes) if r.kind in kinds),
+    ]
 
 
 def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Iterator[Recipe]:
@@ -114,5 +118,6 @@ def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Itera
     yield replace(base, name="fused", kind="fused")
     if own:
         yield replace(base, name="gradient", kind="gradients")
+        yield Recipe("gradient, example", "gradients", ({},), keeps_values=True)
         if _operands(tensors):
             yield replace(base, name="gradient, broadcast", kind="gradients", broadcast="first")

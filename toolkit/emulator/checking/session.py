@@ -12,7 +12,7 @@ from toolkit._seam.inspect import pretend
 from toolkit._seam.interpreter import trees
 from toolkit.codegen.isolation import ChildCrashed, isolated_map
 from toolkit.emulator import transport
-from toolkit.emulator.checking import comparison, examples, expectations, forms, survival
+from toolkit.emulator.checking import comparison, examples, expectations, forms, scales, survival
 from toolkit.emulator.checking.card import Card
 from toolkit.emulator.checking.comparison import Judgement, Limits
 from toolkit.emulator.checking.examples import Example
@@ -44,6 +44,9 @@ class Session:
         dtype = next(iter(example.expected.values())).dtype if example else torch.float32
         if self.limits.exactly_for is not None:
             self.limits = replace(self.limits, exactly_for=dtype)
+        for trial in trials:
+            if example and trial.recipe.name == "size 1":
+                scales.borrow(trial, example)
         outcomes = self._run(self.wanted, trials)
         judged = {form: list(map(self._judge, trials, outcomes[form])) for form in self.wanted}
 
@@ -175,7 +178,7 @@ def _crops(trial: Trial, found: Judgement) -> list[examples.Call]:
         call = whole.resized(sizes, torch.Generator().manual_seed(limit), starts)
         pairs = enumerate(zip(call.tensors, whole.tensors, strict=True))
         tensors = [
-            examples.laid_out(t, trial.recipe.layout, i) if trial.recipe.sizes else examples.like(t, old)
+            examples.like(t, old) if trial.recipe.keeps_values else examples.laid_out(t, trial.recipe.layout, i)
             for i, (t, old) in pairs
         ]
         if (size := sum(tensor.numel() for tensor in tensors)) not in seen:

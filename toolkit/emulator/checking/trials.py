@@ -25,12 +25,17 @@ class Slack(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """`exact` is the reference in float64, and `native` in the case's own dtypes."""
+    """`exact` is the reference in float64, and `native` in the case's own dtypes.
+
+    `noise` is the typical size of the reference's rounding errors, and `least_scale` a floor for the result's scale.
+    """
 
     exact: Tensor
     native: Tensor
     dtype: torch.dtype
     slack: Slack | None = None
+    noise: float = 0.0
+    least_scale: float = 0.0
 
 
 @dataclass
