@@ -142,7 +142,7 @@ def _outcomes(case, launcher, device):
 def _other_config(variant):
     """Several rows a program and several turns a row, unlike most seeds."""
     config = dict(variant.seeds[0])
-    for key, value in {"XBLOCK": 4 if "R0_BLOCK" in config else 256, "R0_BLOCK": 32}.items():
+    for key, value in {"XBLOCK": 4 if "r0_numel" in variant.source else 256, "R0_BLOCK": 32}.items():
         if key in config and "RSPLIT_SIZE" not in config:
             allowed = variant.axes.get(key, (value,))
             config[key] = min(allowed, key=lambda other, value=value: abs(other - value))

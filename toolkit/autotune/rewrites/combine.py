@@ -141,7 +141,7 @@ def rebuild(source: str, name: str, names: Sequence[str]) -> Variant:
         except Declined as reason:
             raise ToolkitError(f"The rewrite {step} does not apply to {name}: {reason}. Tune again.") from None
         except Exception as error:
-            raise ToolkitError(f"The rewrite {step} raised {error!r} on {name}. Mend it, or tune again.") from error
+            raise ToolkitError(f"The rewrite {step} raised {error!r} on {name}. Fix it, or tune again.") from error
     return draft.variant()
 
 

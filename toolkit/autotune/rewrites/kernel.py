@@ -79,9 +79,9 @@ class Kernel:
 
     @property
     def compute_capability(self) -> int:
-        """90 for an H100, and 0 for a card that does not run PTX."""
-        card = text(self._entry("triton_meta", "device") or ast.Constant(None))
-        found = re.search(r"type='cuda'.*\bcc=(\d+)", card)
+        """90 for an H100, and 0 for a GPU that does not run PTX."""
+        device = text(self._entry("triton_meta", "device") or ast.Constant(None))
+        found = re.search(r"type='cuda'.*\bcc=(\d+)", device)
         return int(found[1]) if found else 0
 
     def is_aligned(self, parameter: str) -> bool:

@@ -1,4 +1,4 @@
-"""exp through the card's exp2."""
+"""exp through the GPU's exp2."""
 
 from toolkit.autotune.rewrites.helpers import LOG2_E, ends_in_16_bits
 from toolkit.autotune.rewrites.kernel import Kernel, need

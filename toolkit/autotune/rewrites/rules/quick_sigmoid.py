@@ -19,7 +19,7 @@ def quick_logistic(x):
 @rewrite
 def quick_sigmoid(kernel: Kernel) -> None:
     """Computes a sigmoid from exp2 and a reciprocal: its divisor is never small, so it needs no range checks."""
-    need(kernel.compute_capability, "a card that runs PTX")
+    need(kernel.compute_capability, "a GPU that runs PTX")
     harmless = ends_in_16_bits(kernel)
     count = 0
     for statement, result, factor, exponent in sigmoids(kernel):

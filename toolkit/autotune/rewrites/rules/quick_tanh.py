@@ -20,7 +20,7 @@ def quick_tanh(x):
 @rewrite
 def quick_tanh(kernel: Kernel) -> None:
     """Computes tanh from exp2 and a reciprocal, with no branch; what that loses is below a 16-bit result."""
-    need(kernel.compute_capability, "a card that runs PTX")
+    need(kernel.compute_capability, "a GPU that runs PTX")
     harmless = ends_in_16_bits(kernel)
     count = 0
     for statement, holes in find("$result = $sum", list(kernel.walk())):
