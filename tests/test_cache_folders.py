@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import toolkit as tk
+from tests.codegen import handwritten
 from toolkit import paths
 from toolkit.codegen import failures
 from toolkit.errors import FileError
@@ -59,6 +60,13 @@ def test_tritons_folder_is_named(under_a_file, monkeypatch):
     with pytest.raises(OSError) as caught:
         FileCacheManager("key")
     assert "Triton's cache folder" in str(failures.shorten(caught.value))
+
+
+def test_a_tuning_names_tritons_folder(under_a_file, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(under_a_file))
+    x, settings = torch.ones(64), {"grid": (1,), "space": {"BLOCK": [64]}, "store": False, "progress": False}
+    tuning = tk.tune(handwritten.scale, x, x.clone(), 64, target="h100", **settings)
+    assert "Triton's cache folder" in tuning.record.kernels[0].trials[0].reason
 
 
 def test_a_compiler_that_ran_out_of_room_and_cleaned_up():

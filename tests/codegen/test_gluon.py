@@ -14,6 +14,7 @@ import toolkit as tk
 from tests.codegen.support import line_with, meta, on_h100
 
 SHARED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+async_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global  # renamed in 3.9
 
 
 @gluon.jit
@@ -37,7 +38,7 @@ def double(source, result, BLOCK: gl.constexpr):
 @gluon.jit
 def store_tile(result):
     tile = gl.allocate_shared_memory(result.dtype, result.block_type.shape, result.layout)
-    hopper.tma.async_copy_shared_to_global(result, [0, 0], tile)
+    async_store(result, [0, 0], tile)
     hopper.tma.store_wait(0)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import triton
 
+from toolkit.paths import naming_cache_errors
+
 Launcher = Callable[..., object]
 
 
@@ -37,7 +39,8 @@ def current_target(target: Any) -> Iterator[None]:
     drivers = triton.runtime.driver
     before, drivers._active = drivers._active, Driver(target)
     try:
-        yield
+        with naming_cache_errors():
+            yield
     finally:
         drivers._active = before
 

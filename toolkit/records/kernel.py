@@ -1,5 +1,6 @@
 """One kernel: where it came from, what it declares and touches, and what it compiled to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -56,6 +57,11 @@ class Argument:
     mutated: bool = False
     why_not: str = ""
     elements: int = 0
+
+
+def outgrows_int32(later: Iterable[Argument], earlier: Iterable[Argument]) -> bool:
+    """Whether a later launch has a larger tensor, of over 2^31 elements. The kernel's record describes that one."""
+    return max((a.elements for a in later), default=0) > max([2**31, *(a.elements for a in earlier)])
 
 
 @dataclass(frozen=True, repr=False)

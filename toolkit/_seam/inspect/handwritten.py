@@ -23,7 +23,7 @@ from toolkit._seam.inspect import gluon, kernel_records, origins
 from toolkit._seam.inspect.draft import KernelDraft
 from toolkit._seam.inspect.patching import Patches
 from toolkit.errors import ToolkitError, fp64_cause
-from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin
+from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin, outgrows_int32
 
 
 class EagerKernels:
@@ -62,8 +62,10 @@ class EagerKernels:
             return result
 
     def _add(self, record: KernelRecord) -> None:
-        known = self.records.get(record.module)
-        self.records[record.module] = replace(known, launches=known.launches + record.launches) if known else record
+        if known := self.records.get(record.module):
+            kept = record if outgrows_int32(record.arguments, known.arguments) else known
+            record = replace(kept, launches=known.launches + record.launches)
+        self.records[record.module] = record
 
 
 @contextmanager
