@@ -110,3 +110,15 @@ def test_in_a_graph_the_finding_names_the_line_and_the_element():
     (found,) = overflows(c)
     assert found.line == line_with(c.kernel("returns_early"), "tl.store")
     assert "program (65536, 0, 0) needs element 2,147,483,648" in found.message
+
+
+@pytest.mark.parametrize("place", [lambda fn: fn, torch.compiler.disable], ids=["in a graph", "outside"])
+def test_a_large_launch_between_small_ones(place):
+    @place
+    def clear(*tensors):
+        for x in tensors:
+            returns_early[(len(x),)](x, len(x), PITCH)
+
+    c = on_h100(lambda *tensors: clear(*tensors), meta(16, PITCH), meta(80_000, PITCH), meta(32, PITCH))
+    (found,) = overflows(c)
+    assert "program (79999, 0, 0)" in found.message

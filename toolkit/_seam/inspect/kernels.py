@@ -15,7 +15,7 @@ from toolkit._seam.inspect.draft import GraphDraft, KernelDraft
 from toolkit._seam.inspect.origins import Origins
 from toolkit._seam.inspect.patching import Patches
 from toolkit._seam.inspect.signatures import Signatures
-from toolkit.records.kernel import Access, Argument, Launch
+from toolkit.records.kernel import Access, Argument, Launch, outgrows_int32
 
 
 class KernelWatcher:
@@ -54,6 +54,12 @@ class KernelWatcher:
                 for name, value in node.get_nodes()[0].node.kwargs.items():
                     if isinstance(value, ir.TMADescriptor):
                         new.tensor_bytes[name] = accesses.buffer_bytes(value.tensor.get_name())
+            else:  # Inductor returns the first launch's description, after it has made this one's
+                meta = {**result[1], "configs": [next(reversed(self.signatures.seen.values()))[0]]}
+                self.signatures.declare(later := KernelDraft([]), meta, draft())
+                if outgrows_int32(later.declared.values(), (known := draft().kernels[result[0]]).declared.values()):
+                    self.signatures.declare(known, meta, draft())
+                    known.call = None
             return result
 
         @patches.around(cpp.CppScheduling, "define_kernel")
