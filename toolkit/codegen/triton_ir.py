@@ -47,7 +47,8 @@ def parse(listing: str) -> tuple[dict[str, str], list[Operation]]:
             results = _results(found[1] or "")
             open_regions[-1].append(Operation(found[2], results, _VALUE.findall(found[3]), found[3], row))
         if line.endswith("{"):
-            open_regions[-1][-1].regions.append(region := [])
+            region: list[Operation] = []
+            open_regions[-1][-1].regions.append(region)
             open_regions.append(region)
     return parameters, body
 
