@@ -77,6 +77,13 @@ NATIVE_NORM = "torch.batch_norm(x, y[0], y[1], y[2], y[3].exp(), False, 0.1, 1e-
 
 SWAPPED = {
     "axis": ({torch.softmax: softmax}, "x.softmax(axis=0)"),
+    "dtype": ({F.softmax: lambda x, dim, to: softmax(x.to(to), dim)}, "x.softmax(0, torch.float32)"),
+    "dtype in a subgraph": (
+        {lambda x: F.softmax(x, -1, dtype=torch.float32).to(x.dtype): lambda x: x.float().softmax(-1)},
+        "F.softmax(x, dim=1, dtype=torch.float32).to(x.dtype)",
+    ),
+    "no signature": ({torch.einsum: lambda text, a, b: a @ b}, "torch.einsum('ij,jk->ik', x, y)"),
+    "a list": ({torch.cat: lambda parts, dim=1: torch.concat(parts, dim)}, "torch.cat([x, y])"),
     "an implicit dim": ({torch.softmax: softmax}, "F.softmax(x.view(2, 2, 4))"),
     "keepdims": ({torch.sum: lambda x, dim, keepdim=False: x.mean(dim, keepdim) * 4}, "x.sum(axis=1, keepdims=True)"),
     "x1 and x2": (SUB, "torch.sub(x2=x, x1=y)"),

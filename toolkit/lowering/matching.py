@@ -62,9 +62,8 @@ class OpPattern:
                 if required <= given.keys() and found.essential().keys() <= given.keys():
                     call = Call(self.name, Spelling(self.op, (), {}), formals, given)
                     if spellings.fits(call):
-                        yield call._replace(source=call.spell(given))
-        if not found.source.kwargs:
-            yield spellings.by_position(self.name, found.source._replace(target=self.op))
+                        yield call._replace(source=call.written())
+        yield spellings.by_position(self.name, found.source._replace(target=self.op))
 
 
 def _means_the_same(own: Call, spelled: Spelling, found: Call, node: Node, effects: Effects) -> bool:
@@ -147,7 +146,7 @@ class SubgraphPattern:
             if not all(effects.of(twin).is_pure for twin in state.twins):
                 continue
             is_understood = all(
-                _means_the_same(own, own.spell(own.given), found, at, effects) for own, found, at in state.pairs
+                _means_the_same(own, own.written(), found, at, effects) for own, found, at in state.pairs
             )
             call = spellings.by_position("", Spelling(None, tuple(state.bound[each] for each in self.inputs), {}))
             return Match(node, [call] * is_understood, [at for *_, at in state.pairs], state.twins, tuple(pins))

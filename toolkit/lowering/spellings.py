@@ -69,6 +69,10 @@ class Call(NamedTuple):
         names = {key: formal.name for key, formal in self.formals.items()}
         return Spelling(self.source.target, tuple(args), {names.get(key, key): value for key, value in rest.items()})
 
+    def written(self) -> Spelling:
+        """The call as its own target takes it. In `F.softmax`, `_stacklevel` stands before `dtype`."""
+        return self.spell(self.given, frozenset({"dtype"} if inspect.isfunction(self.source.target) else ()))
+
     @property
     def is_operator(self) -> bool:
         """Whether it is one of Python's operators, whose operands mean the same in every spelling."""

@@ -29,6 +29,7 @@ class _Tally:
         frames.note_use("tk.substitute", id(self))
         if frame not in self.frames or self.frames[frame][0] != compilation:
             self.frames[frame] = compilation, Counter()
+        assert graph.owning_module is not None
         self.frames[frame][1].update(swapping.rewrite(graph.owning_module, self.rules))
         self.has_news = True
 

@@ -44,9 +44,9 @@ class Session:
         dtype = next(iter(example.expected.values())).dtype if example else torch.float32
         if self.limits.exactly_for is not None:
             self.limits = replace(self.limits, exactly_for=dtype)
-        for trial in trials:
-            if example and trial.recipe.name == "size 1":
-                scales.borrow(trial, example)
+        for each in trials:
+            if example and each.recipe.name == "size 1":
+                scales.borrow(each, example)
         outcomes = self._run(self.wanted, trials)
         judged = {form: list(map(self._judge, trials, outcomes[form])) for form in self.wanted}
 
