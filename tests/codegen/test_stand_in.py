@@ -134,3 +134,12 @@ def test_a_failure_in_the_scheduler_is_traced_to_a_node():
     with pytest.raises(CompileFailed, match=r"(?s)^Inductor itself.*at the node.*: return model\(ids") as caught:
         tk.inspect(step, torch.arange(6)[None], target="h100")
     assert caught.value.graphs[-1].ir_before and caught.value.graphs[-1].passes
+
+
+def test_a_write_through_a_view_of_another_rank_is_counted():
+    def pooled(x):
+        return torch.nn.functional.adaptive_avg_pool2d(x, 1).sin()  # torch restrides the mean in place
+
+    x = torch.randn(2, 64, 2, 2).to(memory_format=torch.channels_last)
+    c = tk.inspect(pooled, x.requires_grad_(), target="h100", backward=True)
+    assert c.kernels[0].bytes_moved >= x.nbytes

@@ -1,6 +1,7 @@
 """tk.emulate against eager PyTorch in float64."""
 
 import random
+import types
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ import toolkit as tk
 from tests.emulator import lowerings
 from tests.emulator.test_interpreter import apply, plus
 from toolkit.emulator.errors import EmulationError, OutOfBounds
+from toolkit.errors import ToolkitWarning
 from toolkit.library import jagged_to_padded_dense, tanh_approx
 
 
@@ -270,3 +272,21 @@ def test_a_load_that_inductor_drops_changes_no_result():
     with warnings.catch_warnings(action="ignore"):  # not every torch generates the stray load
         got = tk.emulate(loss, logits, labels, bounds="warn")
     torch.testing.assert_close(got, loss(logits.double(), labels).float())
+
+
+def test_an_exported_module_is_emulated_though_its_graph_holds_fake_tensors():
+    norm, x = torch.nn.LayerNorm(8), torch.randn(2, 8)
+    assert_close(tk.emulate(torch.export.export(norm, (x,)).module(), x), norm(x))
+
+
+def test_an_objects_tensors_come_back_and_its_other_attributes_get_a_warning():
+    def append(cache, x):
+        cache.values[cache.length] = x.sum()
+        cache.length += 1
+        return cache
+
+    cache = types.SimpleNamespace(values=torch.zeros(3), length=1)
+    with pytest.warns(ToolkitWarning, match="SimpleNamespace.length"):
+        returned = tk.emulate(append, cache, torch.ones(4))
+    assert (cache.values.tolist(), cache.length) == ([0, 4, 0], 1)
+    assert returned.values is cache.values and returned.length == 2

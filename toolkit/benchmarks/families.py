@@ -63,6 +63,11 @@ def _timm(name: str, **fields: Any) -> Example:
     return _library("timm").create_model(name, num_classes=10, **fields), {"x": torch.randn(2, 3, 64, 64)}
 
 
+def _mlp_mixer() -> Example:
+    model = _library("timm").models.MlpMixer(num_classes=10, img_size=64, num_blocks=1, embed_dim=64)
+    return model, {"x": torch.randn(2, 3, 64, 64)}
+
+
 def _clip() -> Example:
     text, vision = {**_ENCODER, "vocab_size": _VOCABULARY}, {**_ENCODER, "image_size": 32, "patch_size": 8}
     model = _transformer("clip", "", text_config={**text, "bos_token_id": 1, "eos_token_id": 2}, vision_config=vision)
@@ -132,7 +137,7 @@ FAMILIES: dict[str, Callable[[], Example]] = {
     "swin": lambda: _timm(
         "swin_tiny_patch4_window7_224", img_size=64, window_size=4, embed_dim=24, depths=(2,), num_heads=(3,)
     ),
-    "mlp_mixer": lambda: _timm("mixer_s16_224", img_size=64),
+    "mlp_mixer": _mlp_mixer,
 }
 
 

@@ -67,6 +67,8 @@ def shorten(error: BaseException) -> ToolkitError:
     kind, message = (quoted[1], quoted[3][:600]) if quoted else (type(root).__name__, message)
     if "meta tensor" in message:
         message += "\nMeta tensors have no values: pass CPU tensors."
+    if "two devices" in message and "cpu" in message:
+        message += '\nWith a target, the arguments count as GPU tensors, and "cpu" is the host. Use x.device.'
     summary = f"{kind}: {message}"
     short = CompileFailed(f"{_blame_inductor(chain, summary) or summary + _users_line(chain)}\n{_MORE}")
     short.details = "".join(traceback.format_exception(error))[-50_000:]

@@ -13,12 +13,10 @@ from torch import Tensor
 from toolkit import machine
 from toolkit._seam.interpreter import trees
 from toolkit.codegen.isolation import on_target
-from toolkit.emulator import transport
+from toolkit.emulator import state, transport
 from toolkit.emulator.errors import EmulationError
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records.target import Target, lookup
-
-_ATTRIBUTE_DEPTH = 8
 
 
 def emulate(
@@ -109,13 +107,15 @@ class _Call:
         dynamic: bool | None,
         options: Mapping[str, Any] | None,
     ) -> None:
-        from toolkit._seam.inspect import compiling
+        from toolkit._seam.inspect import compiling, mirror
 
         self.fn, self.arguments, self.card, self.configs = fn, (args, kwargs), card, configs
         self.bounds, self.dynamic, self.options = bounds, dynamic, compiling.check_options(options)
         if any(tensor.is_meta for tensor in compiling.tensors_with_state(fn, args, kwargs)):
             raise ToolkitError("Meta tensors have no values to compute with. Pass real ones, or use tk.inspect.")
-        found = _reachable_tensors(fn, args, kwargs, _captured(fn))
+        self.reachable = state.reachable(fn, args, kwargs, _captured(fn))
+        found = compiling.tensors_with_state(fn, args, kwargs, _captured(fn))
+        found += mirror.live_tensors(self.reachable)
         self.known = {id(t): t for t in found if t.layout == torch.strided and not t.is_meta}
         self.random_state = torch.get_rng_state()
         self.autocast = {
@@ -211,6 +211,7 @@ class _Call:
         with torch.set_grad_enabled(torch.is_grad_enabled() or seeds is not None), contextlib.ExitStack() as stack:
             for kind, (dtype, enabled) in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
+            stack.enter_context(state.warning_of_lost_attributes(self.reachable))
             args, kwargs = trees.map_tensors(cut, self.arguments)
             result = compiling.compiled(patching.Patches(), self.fn, self.dynamic, self.options)(*args, **kwargs)
         skeleton, outputs = transport.split(result)
@@ -262,24 +263,6 @@ def _digest(tensors: Sequence[Tensor]) -> list[int]:
     return [
         hash(transport.raw_bytes(t.clone(memory_format=torch.contiguous_format)).numpy().tobytes()) for t in tensors
     ]
-
-
-def _reachable_tensors(*values: Any) -> list[Tensor]:
-    """The tensors in containers and modules, and in the attributes of other objects, such as a KV cache."""
-    from toolkit._seam.inspect import compiling
-
-    found, seen, level = [], {}, list(values)
-    for _ in range(_ATTRIBUTE_DEPTH):
-        found += compiling.tensors_with_state(level)
-        objects = {id(leaf): leaf for leaf in trees.leaves(level) if id(leaf) not in seen and _holds_state(leaf)}
-        seen |= objects
-        level = [value for item in objects.values() for value in vars(item).values()]
-    return found
-
-
-def _holds_state(value: Any) -> bool:
-    is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    return not is_code and not isinstance(value, Tensor) and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def _captured(fn: Any) -> list[Any]:

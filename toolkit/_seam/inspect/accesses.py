@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import sympy
-from torch._inductor import dependencies
+from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Identity
 from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -37,8 +37,10 @@ def buffer_bytes(name: str) -> int:
     buffer = V.graph.try_get_buffer(name)
     if buffer is None or not buffer.has_tensor_output():
         return 0
-    sizes = [hint(size) for size, stride in zip(buffer.get_size(), buffer.get_stride(), strict=True) if stride != 0]
-    return math.prod(sizes) * buffer.get_dtype().itemsize
+    sizes = buffer.get_size()
+    if not isinstance(buffer.get_layout(), ir.MutationLayoutSHOULDREMOVE):  # that has the strides of another buffer
+        sizes = [size for size, stride in zip(sizes, buffer.get_stride(), strict=True) if stride != 0]
+    return math.prod(map(hint, sizes)) * buffer.get_dtype().itemsize
 
 
 def dependency_bytes(dep: Any) -> int:
