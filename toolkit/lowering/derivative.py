@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from toolkit.lowering import dtypes, ir, loops, tracing
+from toolkit.lowering import dtypes, inversion, ir, loops, tracing
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.functions import FUNCTIONS, where
 from toolkit.lowering.ir import Array, Expr, Program
@@ -124,6 +124,8 @@ def _transposed(read: Expr, grad: Value, axes: Sequence[Expr]) -> Tensor:
         # No element is read from two places, so no atomics are needed.
         dense = mapped(own, loops.reduced("sum", [axis for axis in axes if axis not in own], grad))
         return compute(array.shape, lambda *at: _element_of(dense, indices, at, array.shape))
+    if (gather := inversion.gathered(read, grad, axes)) is not None:
+        return gather
     used = frozenset().union(*(each.free for each in read.args))
     grad = loops.reduced("sum", [axis for axis in axes if axis not in used], grad)
     return loops.scattered(

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from toolkit.lowering import dtypes, tracing
+from toolkit.lowering import clamping, dtypes, tracing
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError, current_line
 from toolkit.lowering.primitives import PRIMITIVES
-from toolkit.lowering.tensors import conjunction, elementwise
+from toolkit.lowering.tensors import compute, conjunction, elementwise
 from toolkit.lowering.values import (
     FUNCTIONS,
+    Traced,
     Value,
     as_value,
     common_dtype,
@@ -58,6 +59,8 @@ def _function(on_values: Callable[..., Any], name: str | None = None) -> Callabl
     def function(*args: Any, **options: Any) -> Any:
         if not tracing.is_tracing() and any(isinstance(arg, torch.Tensor) for arg in args):
             return on_tensors(*args, **options)
+        if name in ("relu", "silu") and (options.pop("inplace", False) or any(args[1:])):
+            return _overwritten(args[0], function(args[0]))
         count, names = len(args), list(options)
         return elementwise(
             lambda *all_args: on_values(*all_args[:count], **dict(zip(names, all_args[count:], strict=True))),
@@ -68,6 +71,15 @@ def _function(on_values: Callable[..., Any], name: str | None = None) -> Callabl
     function.__doc__ = on_values.__doc__ or f"`torch.{name}` of traced values, tensors or numbers."
     FUNCTIONS[name] = function
     return function
+
+
+def _overwritten(target: Any, result: Any) -> Any:
+    """`inplace=True`: every name for a local value sees the result."""
+    if not isinstance(target, Traced):
+        return result
+    target.refuse_update()
+    vars(target).update(vars(result if isinstance(target, Value) or target.shape else compute((), lambda: result)))
+    return target
 
 
 def _plain(name: str) -> Callable[..., Value]:
@@ -151,6 +163,11 @@ def _signs_differ(rest: Value, b: Value) -> Value:
     return rest < 0 if (number_of(b) or 0) > 0 else where(b < 0, rest > 0, rest < 0)
 
 
+def _corrected(name: str, result: Value) -> Value:
+    """Mark the step from C's division to Python's, so that an index with it can be inverted."""
+    return node("where", [*map(Value, result.expr.args)], result.dtype, name, result.expr.strength)
+
+
 @_function
 def fmod(a: Any, b: Any) -> Value:
     """The remainder with the sign of `a`."""
@@ -163,7 +180,7 @@ def remainder(a: Any, b: Any) -> Value:
     """`a % b`: the remainder with the sign of `b`."""
     a, b = _promoted(a, b)
     rest = fmod(a, b)
-    return where(_signs_differ(rest, b), rest + b, rest)
+    return _corrected("remainder", where(_signs_differ(rest, b), rest + b, rest))
 
 
 @_function
@@ -172,7 +189,7 @@ def floor_divide(a: Any, b: Any) -> Value:
     a, b = _promoted(a, b)
     if not a.dtype.is_floating_point:
         quotient, rest = _truncated(a, b)
-        return where(_signs_differ(rest, b), quotient - 1, quotient)
+        return _corrected("floor_divide", where(_signs_differ(rest, b), quotient - 1, quotient))
     # floor(a / b) would be one too high where the quotient rounds up to a whole number, as 1.0 // 0.1 does.
     rest = fmod(a, b)
     quotient = primitive("round", (a - rest) / b)
@@ -222,7 +239,16 @@ for _name in ("bitwise_left_shift", "bitwise_right_shift"):
 
 @_function
 def clamp(x: Any, min: Any = None, max: Any = None) -> Value:
-    """`x` held within `min` and `max`. The gradient passes at the bounds themselves."""
+    """`x` held within `min` and `max`. At the bounds themselves the gradient is that of the running torch."""
+    result = _clamped(x, min, max)
+    if not result.dtype.is_floating_point or (min is None and max is None):
+        return result
+    operands = [as_value(each) for each in (x, min, max) if each is not None]
+    rule = functools.partial(clamping.gradients, min is not None, max is not None)
+    return node("custom", [result, *operands], result.dtype, rule, result.expr.strength)
+
+
+def _clamped(x: Any, min: Any, max: Any) -> Value:
     x = as_value(x)
     for bound, outside, limit in ((min, "lt", "maximum"), (max, "gt", "minimum")):
         if bound is not None:
@@ -290,7 +316,7 @@ def silu(x: Any, inplace: bool = False) -> Value:
 def softplus(x: Any) -> Value:
     """`log(1 + exp(x))`, without overflow."""
     x = _as_float(x)
-    return where(x > 20, x, primitive("log1p", primitive("exp", clamp(x, max=20))))
+    return where(x > 20, x, primitive("log1p", primitive("exp", _clamped(x, None, 20))))
 
 
 @_function
@@ -311,7 +337,7 @@ FUNCTIONS.update(
     clip=clamp,
     clamp_min=clamp,
     clamp_max=lambda x, max: clamp(x, max=max),
-    clone=lambda x: x,
+    clone=lambda x: x.alias(),
     div=FUNCTIONS["true_divide"],
     multiply=FUNCTIONS["mul"],
     negative=FUNCTIONS["neg"],

@@ -38,6 +38,7 @@ class Expr:
     check    mask, condition         (the message, the user's line); it is the condition
     asm      *operands               a `BoundAsm`; the value is a tuple
     item     asm                     which output
+    where    condition, a, b         "floor_divide" or "remainder", if it ends that integer operation
     custom   value, *inputs          the rule that replaces the derivative of value
     ======== ======================= ==========================================================
     """

@@ -16,7 +16,7 @@ from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import Expr
 
 # a < b says that b - a - 1 is not negative, and so on: (the sign of b - a, the margin).
-_ORDERINGS = {"lt": (1, 1), "le": (1, 0), "gt": (-1, 1), "ge": (-1, 0)}
+ORDERINGS = {"lt": (1, 1), "le": (1, 0), "gt": (-1, 1), "ge": (-1, 0)}
 _MAX_FACTS = 12
 
 
@@ -82,13 +82,13 @@ class Formulas:
 
     def _slack(self, condition: Expr) -> sympy.Expr | None:
         """What is not negative exactly where `condition` holds."""
-        if condition.op not in _ORDERINGS or (difference := self._difference(condition)) is None:
+        if condition.op not in ORDERINGS or (difference := self._difference(condition)) is None:
             return None
-        sign, margin = _ORDERINGS[condition.op]
+        sign, margin = ORDERINGS[condition.op]
         return sign * difference - margin
 
     def _facts(self, mask: Expr) -> list[sympy.Expr]:
-        return [slack for slack in map(self._slack, _conjuncts(mask)) if slack is not None]
+        return [slack for slack in map(self._slack, conjuncts(mask)) if slack is not None]
 
     def address(self, indices: Sequence[Expr], shape: ir.Shape, mask: Expr, safe: Sequence[bool] | None) -> list[Any]:
         """For each index its formula, if that is in range wherever `mask` holds, and otherwise None.
@@ -122,9 +122,9 @@ class Formulas:
 
         at, facts = linear(index), []
         parts = list(unknowns.values())
-        for condition in _conjuncts(mask)[:_MAX_FACTS]:
-            if condition.op in _ORDERINGS and condition.args[0].dtype in dtypes.INTEGERS:
-                sign, margin = _ORDERINGS[condition.op]
+        for condition in conjuncts(mask)[:_MAX_FACTS]:
+            if condition.op in ORDERINGS and condition.args[0].dtype in dtypes.INTEGERS:
+                sign, margin = ORDERINGS[condition.op]
                 uses_index = index in condition.args
                 facts.append((sign * (linear(condition.args[1]) - linear(condition.args[0])) - margin, uses_index))
 
@@ -180,10 +180,11 @@ class Formulas:
         return None
 
 
-def _conjuncts(mask: Expr) -> list[Expr]:
+def conjuncts(mask: Expr) -> list[Expr]:
+    """The conditions that `mask` is the conjunction of."""
     if mask.op == "check":
-        return _conjuncts(mask.args[1])
-    return [each for arg in mask.args for each in _conjuncts(arg)] if mask.op == "bitwise_and" else [mask]
+        return conjuncts(mask.args[1])
+    return [each for arg in mask.args for each in conjuncts(arg)] if mask.op == "bitwise_and" else [mask]
 
 
 def _largest_number(formula: sympy.Expr) -> int:

@@ -20,6 +20,12 @@ def _pow(grad: Any, result: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return by_base, where((a == 0) & (b >= 0), 0, grad * result * F["log"](a))
 
 
+def _atan2(grad: Any, result: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    square = a * a + b * b
+    square = where(square == 0, math.inf, square)  # the gradient at the origin is zero
+    return grad * b / square, -grad * a / square
+
+
 def _digamma(x: Any) -> Any:
     z = where(x < 0.5, 1 - x, x)
     steps = sum(1 / (z + k) for k in range(10))  # up to where the asymptotic series is exact in float64
@@ -43,7 +49,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     "pow": _pow,
     "fmod": lambda g, y, a, b: (g, -g * F["round"]((a - y) / b)),
-    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "atan2": _atan2,
     "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
     "copysign": lambda g, y, a, b: (g * F["sign"](a) * F["sign"](y), None),
     "exp": lambda g, y, x: (g * y,),

@@ -44,7 +44,7 @@ class Tensor(Traced):
         raise DefinitionError("A tensor cannot be looped over. Use ops.reduce, or index it in a loop over a range.")
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise DefinitionError("A definition cannot assign to a tensor. Use tk.compute or ops.scatter_add.")
+        raise DefinitionError("A definition cannot assign to a tensor in place. Use tk.compute or ops.scatter_add.")
 
     def __getitem__(self, index: Any) -> Any:
         indices = tuple(index) if isinstance(index, (tuple, list)) else (index,)

@@ -39,10 +39,30 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return method
 
 
+def _augmented(name: str) -> Any:
+    def method(self: "Traced", other: Any) -> Any:
+        self.refuse_update()
+        return FUNCTIONS[name](self, other)
+
+    return method
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def _in_place_error(what: str) -> DefinitionError:
+    return DefinitionError(
+        f"{what} writes in place, and an op cannot: its results are new tensors. Return the new value, and if an "
+        "argument must change, copy the result into it outside the op, as in `p.copy_(op(p, g))`."
+    )
+
+
 class Traced:
     """The operators and methods that a `Value` and a `Tensor` share."""
 
     dtype: torch.dtype
+    parameter: str | None = None  # the parameter of a definition that this is the argument for
     __array_ufunc__ = None  # so that numpy's scalars defer to the reflected operators
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -63,8 +83,33 @@ class Traced:
     __floor__, __ceil__, __trunc__ = _operator("floor"), _operator("ceil"), _operator("trunc")
     __round__ = _operator("round")
 
+    __iadd__, __isub__, __imul__ = _augmented("add"), _augmented("sub"), _augmented("mul")
+    __itruediv__, __ifloordiv__ = _augmented("true_divide"), _augmented("floor_divide")
+    __imod__, __ipow__ = _augmented("remainder"), _augmented("pow")
+    __iand__, __ior__, __ixor__ = _augmented("bitwise_and"), _augmented("bitwise_or"), _augmented("bitwise_xor")
+    __ilshift__, __irshift__ = _augmented("bitwise_left_shift"), _augmented("bitwise_right_shift")
+
+    def alias(self, parameter: str | None = None) -> Any:
+        """The same value as another object, which is the argument for `parameter` or else a local value."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), parameter=parameter)
+        return twin
+
+    def refuse_update(self) -> None:
+        """Raise if this is an argument, since the caller's tensor would not change."""
+        if self.parameter is not None:
+            raise _in_place_error(f"This update of the argument {self.parameter}")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise _in_place_error("An assignment to an element")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "grad", "real"):
+            raise _in_place_error(f"An assignment to .{name}")
+        super().__setattr__(name, value)
+
     def __pos__(self) -> Any:
-        return self
+        return self.alias()
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -96,6 +141,8 @@ class Traced:
             return lambda condition, other: FUNCTIONS["where"](condition, self, other)
         if name in FUNCTIONS:
             return partial(FUNCTIONS[name], self)
+        if _is_in_place(name) and hasattr(torch.Tensor, name):
+            raise _in_place_error(name)
         raise AttributeError(f"a traced value has no {name!r}. {_ELSEWHERE.get(name, 'dir(ops) lists what there is')}.")
 
     @classmethod
@@ -104,6 +151,8 @@ class Traced:
         for arg in args:
             if isinstance(arg, torch.Tensor):
                 as_value(arg)
+        if _is_in_place(name) or (kwargs or {}).get("out") is not None:
+            raise _in_place_error(name if _is_in_place(name) else "out=")
         if name not in FUNCTIONS:
             raise DefinitionError(f"torch's {name} is not part of the language. Write it with toolkit.ops.")
         return FUNCTIONS[name](*args, **(kwargs or {}))
@@ -120,7 +169,7 @@ class Value(Traced):
 
     def __getitem__(self, index: Any) -> "Value":
         if isinstance(index, tuple) and not index:
-            return self
+            return self.alias()
         raise DefinitionError("This is one element, so it cannot be indexed. Under @tk.define, arguments are tensors.")
 
     def __iter__(self) -> NoReturn:
@@ -148,7 +197,7 @@ def number_of(value: Value) -> Any:
 def as_value(x: Any) -> Value:
     """`x` as one element."""
     if isinstance(x, Value):
-        return x
+        return x if x.parameter is None else x.alias()
     if isinstance(x, Traced):
         if x.shape:
             raise DefinitionError(f"One element is needed here, not a tensor of {x.ndim} dimensions. Index it.")
