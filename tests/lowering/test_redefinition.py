@@ -1,13 +1,16 @@
 """An edit always takes effect, with every cache on, and costs other functions nothing."""
 
+import collections
 import dataclasses
 import functools
+import os
 import pickle
-import random
 import subprocess
 import sys
 import types
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -50,29 +53,37 @@ def test_l1_l2_l3_edits_reach_compiled_code():
 
 
 SCRIPT = """
-import sys, torch, toolkit as tk
+import sys, numpy, torch, toolkit as tk
 from torch._dynamo.utils import counters
 from torch._inductor.lowering import make_pointwise
 from torch._inductor.virtualized import ops
-FACTOR = float(sys.argv[1])
-defined = tk.pointwise(lambda x: x * FACTOR, name="defined")
+PATH = sys.argv[1]
+read = lambda: numpy.loadtxt(PATH).item()
+in_a_branch = tk.pointwise(lambda x: x * read() if x.dtype == torch.float64 else x, name="in_a_branch")
+in_the_backward = tk.pointwise(lambda x: x * 2.0, backward=lambda grad, x: grad * read(), name="in_the_backward")
+nested = tk.pointwise(lambda x: in_the_backward(x) if x.dtype == torch.float64 else x, name="nested")
 unchanged = tk.pointwise(lambda x: x * 2.0, name="unchanged")
-raw = torch.library.custom_op("across::raw", lambda x: x * FACTOR, mutates_args=(), schema="(Tensor x) -> Tensor")
+raw = torch.library.custom_op("across::raw", lambda x: x * read(), mutates_args=(), schema="(Tensor x) -> Tensor")
 raw.register_fake(torch.empty_like)
-tk.register(raw, lambda x: make_pointwise(lambda v: ops.mul(v, ops.constant(FACTOR, torch.float32)))(x))
-for op in (lambda x: defined(x), lambda x: raw(x), lambda x: unchanged(x)):
+tk.register(raw, lambda x: make_pointwise(lambda v: ops.mul(v, ops.constant(read(), torch.float64)))(x))
+x = torch.ones(4, dtype=torch.float64, requires_grad=True)
+for op in (in_the_backward, nested):
+    print(int(torch.autograd.grad(torch.compile(op)(x).sum(), x)[0][0]))
+for op in (lambda x: in_a_branch(x), lambda x: raw(x), lambda x: unchanged(x)):
     counters.clear()
-    print(int(torch.compile(op)(torch.ones(4))[0]), counters["inductor"]["fxgraph_cache_hit"])
+    print(int(torch.compile(op)(x.detach())[0]))
+print(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"] > 0)
 """
 
 
-def test_l1_edits_reach_a_new_process_and_other_graphs_still_hit():
+@pytest.mark.contract
+def test_l1_edits_reach_a_new_process_and_other_graphs_still_hit(outside):
     def run(factor):
-        return subprocess.run([sys.executable, "-c", SCRIPT, factor], capture_output=True, text=True, check=True).stdout
+        command = [sys.executable, "-c", SCRIPT, outside(factor)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
-    assert run("2").split()[::2] == ["2", "2", "2"]
-    second = run("3").split()
-    assert second[::2] == ["3", "3", "2"] and second[-1] == "1"
+    assert run(2)[:5] == ["2", "2", "2", "2", "2"]
+    assert run(3) == ["3", "3", "3", "3", "2", "True"]
 
 
 @dataclasses.dataclass
@@ -92,6 +103,11 @@ READERS = {
     "a class attribute": ("class Config:\n    scale = {}", "Config.scale"),
     "a method": ("class Config:\n    def get(self): return {}\nconfig = Config()", "config.get()"),
     "a module": ("module = types.ModuleType('mine')\nmodule.table = [{}]", "module.table[0]"),
+    "a module through a helper": (
+        "module = types.ModuleType('mine')\nmodule.settings = Settings({})\nget = lambda m: m.settings.scale",
+        "(lambda m: get(m))(module)",
+    ),
+    "a computed name": ("module = types.ModuleType('mine')\nmodule.ab = [{}]", "getattr(module, 'AB'.lower())[0]"),
     "a tensor": ("held = torch.tensor([{}]).numpy()", "held[0]"),
     "another op": ("inner = tk.pointwise(lambda x: x * {})", "inner(x)"),
     "a comprehension": ("K = {}", "sum([K for _ in range(1)])"),
@@ -122,9 +138,53 @@ def test_an_op_keeps_the_values_that_it_was_defined_with():
     assert op(X)[0] == 16
 
 
-def test_what_cannot_be_described_is_never_shared():
-    first, second = (tk.pointwise(lambda x: x * (random.random() > -1)) for _ in range(2))
-    assert first.overload is not second.overload
+OUTSIDE = {
+    "open": lambda path: float(open(path).read()),  # noqa: SIM115
+    "pathlib": lambda path: float(Path(path).read_text()),
+    "numpy": lambda path: np.loadtxt(path).item(),
+    "the environment": lambda path: float(os.environ["TOOLKIT_TEST_FACTOR"]),
+    "an attribute of a library": lambda path: np.toolkit_test_factor,
+}
+
+
+@pytest.fixture
+def outside(tmp_path, monkeypatch):
+    """Stores a factor where no snapshot can copy it, and gives the path of its file."""
+
+    def store(factor):
+        (tmp_path / "factor").write_text(str(factor))
+        monkeypatch.setenv("TOOLKIT_TEST_FACTOR", str(factor))
+        monkeypatch.setattr(np, "toolkit_test_factor", factor, raising=False)
+        return str(tmp_path / "factor")
+
+    return store
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["as first traced", "in another branch"])
+@pytest.mark.parametrize("read", OUTSIDE.values(), ids=OUTSIDE)
+def test_an_edit_outside_the_process_reaches_an_op(read, dtype, outside):
+    for factor in (2.0, 3.0):
+        path, x = outside(factor), X.to(dtype, copy=True).requires_grad_()
+        op = tk.pointwise(lambda x: x * read(path) if x.dtype == dtype else x)  # noqa: B023
+        for form in (op, torch.compile(op, backend="aot_eager", fullgraph=True)):
+            y = form(x)
+            assert (y[0], torch.autograd.grad(y.sum(), x)[0][0]) == (factor, factor)
+
+
+def test_a_change_outside_with_no_new_definition_gets_a_warning(outside):
+    path = outside(2.0)
+    op = tk.pointwise(lambda x: x * np.loadtxt(path).item())
+    outside(3.0)
+    with pytest.warns(UserWarning, match="Define the op again"):
+        op(X)
+
+
+def test_ops_that_hold_different_uncopied_objects_stay_apart():
+    def make(queue):
+        return tk.pointwise(lambda x: x * queue[0] if x.dtype == torch.float64 else x)
+
+    two, three = make(collections.deque([2])), make(collections.deque([3]))
+    assert (two(X.double())[0], three(X.double())[0]) == (2, 3)
 
 
 def test_a_helper_may_come_later_in_the_file():

@@ -77,8 +77,8 @@ def inline_asm(
     reference, backward = checked_callable(reference, "reference"), checked_callable(backward, "backward")
     function = functools.partial(_definition, tuple(vars(spec).values()), reference)
     definition = Definition(name, True, parameters, Snapshot((function, backward)), line)
-    example = definition.example() if reference is not None and backward is None else None
-    if example is not None and any(use.data.expansion is None for use in definition.trace(example).assembly):
+    example = definition.example if reference is not None and backward is None else None
+    if example is not None and any(use.data.expansion is None for use in definition.trace(example.types).assembly):
         backward = functools.partial(_backward_by_autograd, reference)  # type: ignore[arg-type]
         definition = Definition(name, True, parameters, Snapshot((function, backward)), line)
     hint = f"The assembly has operands up to ${spec.output_count + count - 1}, outputs first."

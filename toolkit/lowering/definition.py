@@ -3,23 +3,34 @@
 import contextlib
 import io
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
 from toolkit.lowering import dtypes, tracing
 from toolkit.lowering.errors import DefinitionError, Line
+from toolkit.lowering.fingerprint import digest, fingerprint
 from toolkit.lowering.identity import Snapshot
 from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.kernel import Backward, Recipe, TensorType
 from toolkit.lowering.signature import REQUIRED, Parameter
 from toolkit.lowering.tensors import Tensor, compute, elementwise, same_shape
-from toolkit.lowering.values import as_value
+from toolkit.lowering.values import Traced, as_value
 
 _MAX_GUESSES = 300
 _GUESSED_SCALARS = {"SymInt": 8, "float": 1.0, "bool": False, "str": "", "ScalarType": torch.float32}
+
+
+class Example(NamedTuple):
+    """Argument types that a definition accepts, and what it traced to for them when it was defined."""
+
+    types: Sequence[Any]
+    default_dtype: torch.dtype
+    fingerprint: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +50,10 @@ class Definition:
     def apply(self, args: Sequence[Any]) -> Any:
         """Run the function, inside a trace."""
         self.snapshot.resolve()
-        pairs = list(zip(self.parameters, args, strict=True))
+        pairs = [(p, _aliased(arg, p.name)) for p, arg in zip(self.parameters, args, strict=True)]
         named = {parameter.name: arg for parameter, arg in pairs if parameter.keyword_only}
-        return self.snapshot.value[0](*(arg for parameter, arg in pairs if not parameter.keyword_only), **named)
+        result = self.snapshot.value[0](*(arg for parameter, arg in pairs if not parameter.keyword_only), **named)
+        return tuple(map(_aliased, result)) if isinstance(result, (tuple, list)) else _aliased(result)
 
     def trace(self, types: Sequence[Any]) -> Program:
         """The program for arguments of these types."""
@@ -62,14 +74,31 @@ class Definition:
         full = (k for k, array in enumerate(inputs) if array and same_shape(array.shape, outputs[0].shape))
         return Program(self.name, tuple(inputs), outputs, next(full, None) if self.is_pointwise else None)
 
-    def example(self) -> Sequence[Any] | None:
+    @cached_property
+    def example(self) -> Example | None:
         """Argument types that the definition accepts, found by trying. The schema and the display need some."""
-        with contextlib.redirect_stdout(io.StringIO()):
-            for types in itertools.islice(self.guesses(), _MAX_GUESSES):
-                with contextlib.suppress(DefinitionError):
-                    self.trace(types)
-                    return types
+        return next(filter(None, map(self._tried, itertools.islice(self.guesses(), _MAX_GUESSES))), None)
+
+    def _tried(self, types: Sequence[Any]) -> Example | None:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(DefinitionError):
+            return Example(types, torch.get_default_dtype(), fingerprint(self.trace(types)))
         return None
+
+    @cached_property
+    def symbol(self) -> str:
+        """The op's name in the dispatcher and in graphs."""
+        return f"{self.name}_{digest(self.snapshot.digest, self.example and self.example.fingerprint)[:10]}"
+
+    def _warn_of_changes(self) -> None:
+        """What is not copied, such as a file, is read again by each trace, while earlier traces keep the old value."""
+        if self.example is None or self.example.default_dtype != torch.get_default_dtype():
+            return
+        if self._tried(self.example.types) != self.example:
+            warnings.warn(
+                f"{self.name}: a file, an environment variable or other outside state that it reads has changed since "
+                "it was defined. Only new shapes and dtypes see the change. Define the op again.",
+                stacklevel=2,
+            )
 
     def guesses(self) -> Iterator[list[Any]]:
         floats, integers = (torch.float32, torch.float16), (torch.int64, torch.int32, torch.uint8)
@@ -90,11 +119,11 @@ class Definition:
                     tensors = (kinds[k] for k in choice)
                     yield [next(tensors) if p.is_tensor else _guessed_scalar(p) for p in self.parameters]
 
-    def count_outputs(self, example: Sequence[Any] | None) -> int | None:
+    def count_outputs(self) -> int | None:
         """How many outputs there are, or None if that cannot be told or depends on a flag."""
-        if example is None:
+        if self.example is None:
             return None
-        counts = set()
+        example, counts = self.example.types, set()
         flips: list[tuple[int, bool | None]] = []
         flips += [(k, not example[k]) for k, p in enumerate(self.parameters) if p.type.startswith("bool")]
         flips += [(k, None) for k, p in enumerate(self.parameters) if p.type.endswith("?")]
@@ -109,6 +138,7 @@ class Definition:
 
         def trace(types: Sequence[Any]) -> Program:
             program = self.trace(types)
+            self._warn_of_changes()
             if outputs not in (None, len(program.outputs)):
                 raise DefinitionError(
                     f"{self.name}: it returns {len(program.outputs)} tensor(s) here, but its schema has {outputs}. "
@@ -116,8 +146,8 @@ class Definition:
                 )
             return program
 
-        symbol = f"{self.name}_{self.snapshot.digest}"
-        return Recipe(self.name, symbol, self.parameters, outputs, trace, self.backward and self._checked_backward())
+        backward = self.backward and self._checked_backward()
+        return Recipe(self.name, self.symbol, self.parameters, outputs, trace, backward, self.is_pointwise)
 
     def gradients(self, grads: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         """Call the user's backward. It gives a gradient or None for each tensor parameter."""
@@ -161,6 +191,10 @@ class Definition:
                 f"{self.name}: its backward gives {parameter.name}, of shape {tuple(arg.shape)}, a gradient of {found}."
             )
         return grad.sum_to_size(arg.shape).to(arg.dtype)
+
+
+def _aliased(value: Any, parameter: str | None = None) -> Any:
+    return value.alias(parameter) if isinstance(value, Traced) else value
 
 
 def _guessed_scalar(parameter: Parameter) -> Any:

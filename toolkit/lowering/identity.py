@@ -1,43 +1,35 @@
-"""What a definition is: its code, and the globals, closure values and helpers that it reads, as they are now.
+"""A copy of a definition with the globals, closure values and helpers that it reads, so that an op keeps its values.
 
-A snapshot copies those, so the op cannot drift from the name that caches know it by. What cannot be described gets
-a random description: that costs hits in the disk cache, and is never stale.
+Its digest describes the copy, and so tells apart ops that are alive together. It need not see what is read from
+elsewhere, such as a file: the keys of the disk caches hold a fingerprint of each trace.
 """
 
+import argparse
 import contextlib
 import copy
 import dis
 import enum
 import functools
-import hashlib
+import itertools
 import sys
 import types
-import uuid
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from toolkit._seam.lowering import dispatch
+from toolkit.lowering.fingerprint import digest
 
-_PACKAGE = Path(__file__).parent.parent
-# Code here gives the same answer in every process, for one version of Python, torch and the toolkit.
-_FIXED = {"abc", "builtins", "cmath", "collections", "contextlib", "dataclasses", "decimal", "enum", "fractions"}
-_FIXED |= {"functools", "itertools", "logging", "math", "numbers", "operator", "re", "string", "struct", "textwrap"}
-_FIXED |= {"types", "typing", "warnings", "_functools", "_operator", "_struct"}
-_FIXED |= {"numpy", "sympy", "toolkit", "torch", "triton"}
+# Code in these is not copied.
+_LIBRARIES = {"numpy", "sympy", "toolkit", "torch", "triton"} | sys.stdlib_module_names
 _BY_REPR = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, np.generic)
-_BY_REPR += (torch.finfo, torch.iinfo, torch.Size)  # type: ignore[assignment]
+_BY_REPR += (torch.finfo, torch.iinfo, torch.Size, PurePath)  # type: ignore[assignment]
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ELEMENTS = 20_000, 40, 1 << 16
-
-
-@functools.cache
-def _toolkit_digest() -> str:
-    """A new toolkit may lower the same definition differently."""
-    files = sorted([*_PACKAGE.glob("lowering/*.py"), *_PACKAGE.glob("_seam/lowering/*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+_PLAIN_DATA = (*_BY_REPR, tuple, list, dict, set, frozenset, np.ndarray)
+_late_names = itertools.count()
 
 
 def _home(thing: Any) -> str:
@@ -45,8 +37,8 @@ def _home(thing: Any) -> str:
     return name if isinstance(name, str) else type(thing).__module__
 
 
-def _is_fixed(thing: Any) -> bool:
-    return _home(thing).partition(".")[0] in _FIXED and not _home(thing).startswith(
+def _is_library(thing: Any) -> bool:
+    return _home(thing).partition(".")[0] in _LIBRARIES and not _home(thing).startswith(
         ("toolkit.library", "toolkit.bench")
     )
 
@@ -58,8 +50,9 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _names(code: types.CodeType, *opnames: str) -> list[str]:
-    return sorted({i.argval for each in _codes(code) for i in dis.get_instructions(each) if i.opname in opnames})
+def _global_names(code: types.CodeType) -> list[str]:
+    instructions = (instruction for each in _codes(code) for instruction in dis.get_instructions(each))
+    return sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
 
 
 class Snapshot:
@@ -69,12 +62,12 @@ class Snapshot:
         self._tokens: list[str] = []
         self._seen: dict[int, tuple[int, Any, Any]] = {}
         self._attributes: set[str] = set()
-        self._open: list[Any] = []  # the modules that are being copied
+        self._modules: list[tuple[types.ModuleType, types.ModuleType]] = []  # each with its copy
         self._late: list[Any] = []  # fills in a name that was not defined yet
-        self._depth, self._is_whole = 0, True
+        self._depth = 0
         self.value = self._take(value)
-        salt = _toolkit_digest() if self._is_whole else uuid.uuid4().hex
-        self.digest = hashlib.sha256(repr([salt, *self._tokens]).encode()).hexdigest()[:10]
+        self._fill_modules()
+        self.digest = digest(self._tokens)
 
     def resolve(self) -> None:
         """Take the names that were defined after the snapshot, such as a helper further down a file."""
@@ -83,19 +76,20 @@ class Snapshot:
     def _note(self, *tokens: object) -> None:
         self._tokens += map(str, tokens)
 
-    def _unknown(self, value: Any) -> Any:
-        self._is_whole = False
+    def _shared(self, value: Any) -> Any:
+        """What cannot be copied is known by its address. The snapshot keeps it alive, so no other object has that."""
+        self._note(id(value))
         return value
 
     def _take(self, value: Any) -> Any:
         if isinstance(value, _BY_REPR):
             self._note(type(value).__name__, repr(value))
             return value
-        if id(value) in self._seen and not isinstance(value, types.ModuleType):
+        if id(value) in self._seen:
             self._note("again", self._seen[id(value)][0])
             return self._seen[id(value)][2]
         if len(self._seen) > _MAX_OBJECTS or self._depth > _MAX_DEPTH:
-            return self._unknown(value)
+            return self._shared(value)
         self._depth += 1
         try:
             self._remember(value, value)
@@ -131,7 +125,9 @@ class Snapshot:
             for key, item in list(value.items()):
                 self._take(key)
                 result[key] = self._take(item)
-            return result if _is_fixed(type(value)) else self._unknown(result)
+            if not _is_library(type(value)):
+                self._shared(value)
+            return result
         if isinstance(value, functools.partial):
             return functools.partial(self._take(value.func), *self._take(value.args), **self._take(value.keywords))
         if isinstance(value, types.MethodType):
@@ -143,7 +139,7 @@ class Snapshot:
     def _function(self, function: Any) -> Any:
         code, scope = function.__code__, function.__globals__
         module = sys.modules.get(scope.get("__name__"))
-        if module is not None and _is_fixed(module):
+        if module is not None and _is_library(module):
             self._note(module.__name__, code.co_qualname, code.co_firstlineno)
             if not function.__closure__ or "<locals>" not in code.co_qualname or module.__name__.startswith("toolkit"):
                 self._note(function.__name__)
@@ -158,10 +154,9 @@ class Snapshot:
                 )
                 self._attributes.update(each.co_names, (c for c in each.co_consts if isinstance(c, str)))
             own_scope = {key: scope[key] for key in ("__builtins__", "__name__", "__package__") if key in scope}
-            names = _names(code, "LOAD_GLOBAL", "LOAD_NAME")
-            imported = {name.partition(".")[0] for name in _names(code, "IMPORT_NAME")}
-            if imported - _FIXED or {"open", "eval", "exec", "globals", "input", "__import__"} & set(names):
-                own_scope = self._unknown(dict(scope))
+            names = _global_names(code)
+            if {"eval", "exec", "globals"} & set(names):  # these look names up as the function runs
+                own_scope = self._shared(dict(scope))
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         result = self._remember(function, types.FunctionType(code, own_scope, function.__name__, None, cells))
         functools.update_wrapper(result, function)
@@ -187,34 +182,39 @@ class Snapshot:
             return True
 
         if not fill():
-            self._late.append(self._unknown(fill))
+            self._note("late", next(_late_names))
+            self._late.append(fill)
 
     def _module(self, module: types.ModuleType) -> Any:
         self._note(module.__name__)
-        if _is_fixed(module):
+        if _is_library(module):
             return module
-        if module.__name__.partition(".")[0] in sys.stdlib_module_names or module in self._open:
-            return module if module in self._open else self._unknown(module)  # os, random, time and so on
-        self._open.append(module)
         result = types.ModuleType(module.__name__)
-        vars(result).update(vars(module))
-        for name, value in sorted(vars(module).items()):
-            if not name.startswith("__") and (name in self._attributes or isinstance(value, _BY_REPR)):
-                self._note(name)
-                setattr(result, name, self._take(value))
-        self._open.remove(module)
+        vars(result)["__getattr__"] = functools.partial(getattr, module)
+        self._modules.append((module, result))
         return result
+
+    def _fill_modules(self) -> None:
+        """Copy each module's plain data, and whatever else of it any of the code names, which may be more code."""
+        while missing := [
+            (name, value, own)
+            for module, own in self._modules
+            for name, value in sorted(vars(module).items())
+            if name not in vars(own) and not name.startswith("__")
+            if name in self._attributes or isinstance(value, _PLAIN_DATA)
+        ]:
+            for name, value, own in missing:
+                self._note(own.__name__, name)
+                setattr(own, name, self._take(value))
 
     def _class(self, kind: type) -> Any:
         self._note(kind.__module__, kind.__qualname__)
-        if _is_fixed(kind):
+        if _is_library(kind):
             return kind
-        if kind.__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
-            return self._unknown(kind)
         members = {}
         for base in reversed(kind.__mro__):
             self._note(base.__qualname__)
-            for name, member in () if _is_fixed(base) else list(vars(base).items()):
+            for name, member in () if _is_library(base) else list(vars(base).items()):
                 is_method = isinstance(member, (types.FunctionType, staticmethod, classmethod, property))
                 if is_method or not name.startswith(("__", "_abc_")):
                     self._note(name)
@@ -226,11 +226,11 @@ class Snapshot:
     def _data(self, data: Any) -> Any:
         is_tensor = isinstance(data, torch.Tensor)
         if np.prod(data.shape) > _MAX_ELEMENTS or (is_tensor and type(data) not in (torch.Tensor, torch.nn.Parameter)):
-            return self._unknown(data)
+            return self._shared(data)
         with contextlib.suppress(Exception), dispatch.outside_any_trace():
             self._note(data.dtype, data.shape, data.tolist())
             return data.detach().clone() if is_tensor else data.copy()
-        return self._unknown(data)
+        return self._shared(data)
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
@@ -244,29 +244,25 @@ class Snapshot:
             return value
         if kind.__name__ == "_lru_cache_wrapper":
             return self._take(value.__wrapped__)
-        if kind is types.SimpleNamespace or isinstance(value, torch.nn.Module) or not _is_fixed(kind):
+        if isinstance(value, (types.SimpleNamespace, argparse.Namespace, torch.nn.Module)) or not _is_library(kind):
             if not hasattr(value, "__dict__") or any(vars(base).get("__slots__") for base in kind.__mro__):
-                return self._unknown(value)
+                return self._shared(value)
             kind = self._take(kind)
             try:
                 result = self._remember(value, kind() if kind is types.SimpleNamespace else object.__new__(kind))
             except TypeError:  # it has state in C
-                return self._unknown(value)
+                return self._shared(value)
             vars(result).update(self._take(dict(vars(value))))
             return result
         owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinMethodType) else None
         if owner is not None and not isinstance(owner, (types.ModuleType, type)) and _home(value) == "builtins":
             return getattr(self._take(owner), value.__name__)  # such as the `get` of a dict
-        if callable(value) and hasattr(value, "__name__") and _is_fixed(value):
+        if callable(value) and hasattr(value, "__name__") and _is_library(value):
             self._note(_home(value), value.__name__, dispatch.qualified_name(value))
-        elif (
-            dispatch.is_inductor_handler(value)
-            or kind.__name__.endswith(("_descriptor", "_tuplegetter"))
-            or _home(kind) == "logging"
-        ):
+        elif kind.__name__.endswith(("_descriptor", "_tuplegetter")) or _home(kind) == "logging":
             self._note(kind.__name__)
         elif _home(kind).partition(".")[0] in ("sympy", "fractions", "decimal", "typing", "re"):
             self._note(repr(value))
         else:
-            return self._unknown(value)
+            return self._shared(value)
         return value

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from toolkit._seam.lowering import dispatch, frames, loops, sizes
+from toolkit._seam.lowering import cache_keys, dispatch, frames, loops, sizes
 from toolkit.lowering import batching, derivative, eager, emit, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.fingerprint import fingerprint
 from toolkit.lowering.ir import Array, Program, Shape
 from toolkit.lowering.signature import Parameter, schema
 
@@ -26,7 +27,7 @@ class TensorType(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """What makes an op. `symbol` holds the definition's identity, so every cache that names the op follows an edit."""
+    """What makes an op. `symbol` is its name in the dispatcher, and ends in a digest of its definition."""
 
     name: str
     symbol: str
@@ -34,6 +35,7 @@ class Recipe:
     outputs: int | None  # None: a list of any length
     trace: Callable[[Sequence[Any]], Program]
     backward: Backward | None = None
+    is_pointwise: bool = False  # it is a pointwise op, or a gradient of one
 
 
 class Kernel:
@@ -42,11 +44,22 @@ class Kernel:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.last_types: Sequence[Any] | None = None
-        self._traced = functools.lru_cache(64)(lambda key: recipe.trace(key[0]))
+        self._traced = functools.lru_cache(64)(lambda key: self.recipe.trace(key[0]))
         signature = schema(recipe.parameters, recipe.outputs)
         self.overload = dispatch.define(recipe.symbol, signature, self._eager, self._fake, self._vmap)
         dispatch.define_derivatives(self.overload, self._backward, self._jvp)
         loops.register(self.overload, self._lower)
+        if torch.distributed.is_available():
+            from torch.distributed.tensor import DTensor
+
+            dispatch.define_for_subclass(self.overload, DTensor, self._distributed)
+
+    def renew(self, recipe: Recipe) -> None:
+        """Take a new definition with the same symbol. For some arguments it may read a file that has changed."""
+        self.recipe = recipe
+        for symbol, kernel in _KERNELS.items():
+            if symbol.startswith(recipe.symbol):
+                kernel._traced.cache_clear()
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher drops trailing arguments that equal their defaults."""
@@ -78,11 +91,14 @@ class Kernel:
         for expr in program.assembly:
             ptxas.check(self.recipe.name, expr.data.call, device)
 
+    def program_for(self, args: Sequence[Any]) -> Program:
+        """The program for these real or fake arguments."""
+        types = [TensorType(tuple(a.shape), a.dtype) if isinstance(a, torch.Tensor) else a for a in args]
+        return self._program(types, {arg.device for arg in args if isinstance(arg, torch.Tensor)})[0]
+
     def _prepare(self, args: Sequence[Any]) -> tuple[Program, list[torch.Tensor]]:
         """The program for these tensors, and its outputs, not yet filled."""
-        types = [TensorType(tuple(a.shape), a.dtype) if isinstance(a, torch.Tensor) else a for a in args]
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        program, _ = self._program(types, {tensor.device for tensor in tensors})
+        program, tensors = self.program_for(args), [arg for arg in args if isinstance(arg, torch.Tensor)]
         if program.layout_of is not None:
             return program, [torch.empty_like(args[program.layout_of], dtype=out.dtypes[0]) for out in program.outputs]
         return program, [tensors[0].new_empty(out.shape, dtype=out.dtypes[0]) for out in program.outputs]
@@ -94,7 +110,15 @@ class Kernel:
             output.copy_(result)
         return self._pack(outputs)
 
+    def _distributed(self, *args: Any) -> Any:
+        from toolkit.lowering import sharding
+
+        frames.note_use(self.recipe.name, self.recipe.symbol)
+        complete = self._complete(args)
+        return self._pack(sharding.run(self.program_for(complete), self.recipe.is_pointwise, self, complete))
+
     def _fake(self, *args: Any) -> Any:
+        cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
         program, outputs = self._prepare(self._complete(args))
         self._check_assembly(program, None)  # the card has its say in the lowering, where an error is no graph break
@@ -143,7 +167,7 @@ class Kernel:
         name = f"the gradient of {parent.name} for {wanted}"
 
         def trace(types: Sequence[Any]) -> Program:
-            forward = parent.trace(types[outputs:])
+            forward = self.recipe.trace(types[outputs:])
             grads = [t and Array("input", t.shape, (t.dtype,), label="a gradient") for t in types[:outputs]]
             source = forward.inputs[position]
             assert source is not None, "only a tensor that was passed has a gradient"
@@ -154,7 +178,7 @@ class Kernel:
         names = [f"grad{k}" for k in range(len(taken) + outputs) if f"grad{k}" not in taken][:outputs]
         parameters = (*(Parameter(each, "Tensor?") for each in names), *parent.parameters)
         suffix = f"grad{position}" if parent.outputs else f"grad{position}of{outputs}"
-        return kernel_for(Recipe(name, f"{parent.symbol}_{suffix}", parameters, 1, trace))
+        return kernel_for(Recipe(name, f"{parent.symbol}_{suffix}", parameters, 1, trace, None, parent.is_pointwise))
 
     def _vmap(self, info: Any, dims: Sequence[int | None], *args: Any) -> Any:
         moved = self._complete(
@@ -169,7 +193,7 @@ class Kernel:
 
         def trace(types: Sequence[Any]) -> Program:
             single = [TensorType(t.shape[1:], t.dtype) if flag else t for t, flag in zip(types, flags, strict=True)]
-            return batching.batched(parent.trace(single), flags, types[flags.index(True)].shape[0])
+            return batching.batched(self.recipe.trace(single), flags, types[flags.index(True)].shape[0])
 
         def backward(args: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
             kept: list[int] = []
@@ -185,7 +209,9 @@ class Kernel:
             return [found.get(k) if flag or k not in found else found[k].sum(0) for k, flag in enumerate(flags)]
 
         symbol = f"{parent.symbol}_vmap{''.join(str(int(flag)) for flag in flags)}"
-        return kernel_for(replace(parent, symbol=symbol, trace=trace, backward=parent.backward and backward))
+        return kernel_for(
+            Recipe(parent.name, symbol, parent.parameters, parent.outputs, trace, parent.backward and backward)
+        )
 
 
 _KERNELS: dict[str, Kernel] = {}
@@ -196,3 +222,34 @@ def kernel_for(recipe: Recipe) -> Kernel:
     if recipe.symbol not in _KERNELS:
         _KERNELS[recipe.symbol] = Kernel(recipe)
     return _KERNELS[recipe.symbol]
+
+
+def _fingerprints(graph: cache_keys.Keyed) -> list[str] | None:
+    """What a graph's calls of our ops trace to, for its cache keys. None if that is not all that they compile to."""
+    found = []
+    for node in graph.calls:
+        namespace, _, name = dispatch.qualified_name(node.target).partition(".")
+        if namespace != dispatch.NAMESPACE or (kernel := _KERNELS.get(name.removesuffix(".default"))) is None:
+            continue
+        key = "example_value" if graph.is_dynamos else "val"
+        if any(key not in each.meta for each in node.all_input_nodes):
+            return None
+        if graph.is_dynamos and kernel.recipe.backward is not None:
+            return None  # the backward is yet to be traced. Inductor's cache keys the graph that it becomes.
+        try:
+            found.append(fingerprint(kernel.program_for(_example_arguments(node, key, kernel.recipe.parameters))))
+        except DefinitionError:
+            return None  # the lowering reports it
+    return found
+
+
+def _example_arguments(node: torch.fx.Node, key: str, parameters: Sequence[Parameter]) -> list[Any]:
+    """A call's arguments as the dispatcher would pass them to the fake."""
+    args = []
+    for position, parameter in enumerate(parameters):
+        arg: Any = (
+            node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name, parameter.default)
+        )
+        arg = arg.meta[key] if isinstance(arg, torch.fx.Node) else arg
+        args.append(float(arg) if parameter.type.startswith("float") and arg is not None else arg)
+    return args

@@ -40,11 +40,11 @@ class Op(dispatch.Handle):
     def __init__(
         self, definition: Definition, outputs: int | None, reference: Any, tolerance: Tolerance | None, hint: str = ""
     ) -> None:
-        super().__init__(f"{definition.name}_{definition.snapshot.digest}")
+        super().__init__(definition.symbol)
         self.name = self.__name__ = self.__qualname__ = definition.name
         self.reference, self.tolerance, self._hint = reference, _checked_tolerance(tolerance), hint
-        self._example = definition.example()
-        self._outputs = definition.count_outputs(self._example) if outputs == 0 else outputs
+        self._example = definition.example and definition.example.types
+        self._outputs = definition.count_outputs() if outputs == 0 else outputs
         # Plain tuples, so that Dynamo can trace a call.
         self._slots = tuple(
             (p.name, p.type, p.default is REQUIRED, None if p.default is REQUIRED else p.default, p.keyword_only)
@@ -55,14 +55,14 @@ class Op(dispatch.Handle):
 
     def _adopt(self, definition: Definition) -> None:
         self._definition, self._kernel = definition, kernel_for(definition.recipe(self._outputs))
-        self._kernel.recipe = definition.recipe(self._outputs)  # the same op, but errors should quote the newest cell
+        self._kernel.renew(definition.recipe(self._outputs))
         self.point_at(self._kernel.overload)
         if self._kernel.recipe.backward is None and self._outputs is not None:
             # A graph from the disk cache may name these without ever tracing the backward.
             for position, parameter in enumerate(definition.parameters):
                 if parameter.is_tensor:
                     self._kernel.gradient(position, self._outputs)
-        frames.drop_superseded(self.name, self._kernel.recipe.symbol)
+        frames.drop_superseded(self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = _bound(self, args, kwargs)

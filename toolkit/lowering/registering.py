@@ -9,7 +9,6 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from toolkit._seam.lowering import overrides, verdicts
 from toolkit.errors import ToolkitError
 from toolkit.lowering.errors import DefinitionError, Line, is_users, placed, raising_line
-from toolkit.lowering.identity import Snapshot
 
 _current: dict[Any, "Registration"] = {}
 
@@ -21,8 +20,7 @@ class Registration:
         self.overloads, self.function = tuple(overloads), function
         self.__doc__ = function.__doc__
         for overload in overloads:
-            # Described at each compilation, so that the key follows the globals that the function reads then.
-            overrides.install(overload, self._checked(overload), lambda: Snapshot(function).digest)
+            overrides.install(overload, self._checked(overload))
             _current[overload] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

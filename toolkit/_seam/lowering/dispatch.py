@@ -37,6 +37,13 @@ def define(
     return overload
 
 
+def define_for_subclass(overload: Any, subclass: type, run: Callable[..., Any]) -> None:
+    """Make `run(*args)` the form of an op for a tensor subclass."""
+    torch.library.register_torch_dispatch(
+        overload, subclass, lambda _, op, types, args, kwargs: run(*args), lib=_library()
+    )
+
+
 def define_derivatives(
     overload: Any,
     backward: Callable[[Sequence[Any], Tensors, Sequence[bool]], Tensors],
@@ -73,13 +80,12 @@ def define_derivatives(
     methods = {
         "forward": forward,
         "backward": lambda ctx, *grads: (None, *backward(saved(ctx), grads, ctx.needs_input_grad[1:])),
-        "jvp": lambda ctx, _, *tangents: tuple(jvp(saved(ctx), tangents, ctx.outputs)),
+        "jvp": lambda ctx, _, *tangents: tuple(_breaking_the_graph(jvp)(saved(ctx), tangents, ctx.outputs)),
     }
     function: Any = type(overload._opname, (_SingleLevelFunction,), {k: staticmethod(f) for k, f in methods.items()})
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) and forward_ad._current_level < 0:
-            return below_autograd(keys, args)
+        # Only apply() can tell whether an argument has a tangent: a graph enters a dual level unseen by Python.
         with enable_single_level_autograd_function():
             outputs = function.apply((keys, torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()), *args)
         return list(outputs) if returns_list else outputs if len(outputs) > 1 else outputs[0]
@@ -125,11 +131,6 @@ def schema_of(overload: Any) -> str:
 def qualified_name(function: Any) -> str:
     """The full name of an op, or nothing for another callable."""
     return str(function) if isinstance(function, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)) else ""
-
-
-def is_inductor_handler(value: Any) -> bool:
-    """Whether this is Inductor's `ops` or `V`, which hold nothing between compilations."""
-    return type(value).__module__ == "torch._inductor.virtualized"
 
 
 class CompileError(ToolkitError, ShortenTraceback):

@@ -59,14 +59,14 @@ def uses(code: types.CodeType) -> set[tuple[Hashable, Hashable]]:
     return _used.get(code, set())
 
 
-def drop_superseded(name: str, definition: Hashable) -> None:
-    """Make room for a new definition: a frame that has been compiled too often would silently run eagerly."""
+def drop_superseded(name: str, current: Hashable = None) -> None:
+    """Forget the frames that used any definition of `name` but `current`, and those near Dynamo's recompile limit."""
     if _translator() is not None:
         return  # a frame cannot be reset while it compiles
 
     def is_stale(code: types.CodeType) -> bool:
         used = uses(code)
-        if any(each == name and other != definition for each, other in used):
+        if any(each == name and definition != current for each, definition in used):
             return True
         limit = torch._dynamo.config.recompile_limit
         return len(used) >= limit // 2 and len(eval_frame._debug_get_cache_entry_list(code)) >= limit - 1

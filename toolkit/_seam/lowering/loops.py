@@ -1,7 +1,10 @@
 """Building Inductor's loop IR. A `Box` is one of its tensors, and `ops` makes its scalar operations."""
 
+import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import sympy
 import torch
@@ -14,13 +17,27 @@ from toolkit._seam.lowering import dispatch, sizes, triton_ops
 
 __all__ = ["ops"]
 
+_PLAIN = frozenset(string.ascii_letters + string.digits + " %()[]{}<>=.,:_+-")
 Box = Any
 Element = Callable[[Sequence[sympy.Expr]], Any]
 
 
 def register(overload: Any, lower: Callable[..., Any]) -> None:
     """Make `lower` the lowering of one of our ops. It gets its arguments as they are, with no promotion."""
-    lowering.lowerings[overload] = dispatch.with_short_errors(lower)
+
+    def lowering_of_op(*args: Any, **kwargs: Any) -> Any:
+        _quote_text_in_comments(V.graph.current_node)
+        return lower(*args, **kwargs)
+
+    lowering.lowerings[overload] = dispatch.with_short_errors(functools.wraps(lower)(lowering_of_op))
+
+
+def _quote_text_in_comments(node: Any) -> None:
+    """Inductor pastes a node's arguments, unescaped, into comments, some of which are inside string literals."""
+    arguments = () if node is None else (*node.args, *node.kwargs.values())
+    if any(isinstance(each, str) and not _PLAIN.issuperset(each) for each in arguments):
+        line = quote(type(node).format_node(node), safe="".join(_PLAIN), errors="backslashreplace")
+        node.format_node = lambda *args, **kwargs: line
 
 
 def describe(argument: Any) -> tuple[tuple[Any, ...], torch.dtype, torch.device] | None:

@@ -1,18 +1,17 @@
 """Replacing Inductor's lowering of an existing op, so that no cache serves what an earlier one made."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
-from torch._inductor import codecache, decomposition, lowering
+from torch._inductor import decomposition, lowering
 from torch._library.custom_ops import CustomOpDef
 
-from toolkit._seam.lowering import dispatch, eviction, frames
+from toolkit._seam.lowering import cache_keys, dispatch, eviction, frames
 
-# overload -> (what describes its lowering now, what puts Inductor's tables back)
-_active: dict[Any, tuple[Callable[[], str], list[Callable[[], Any]]]] = {}
+# overload -> what puts Inductor's tables back
+_active: dict[Any, list[Callable[[], Any]]] = {}
 
 
 def overloads(op: Any) -> list[Any] | None:
@@ -38,20 +37,20 @@ def why_unreachable(overload: Any) -> str | None:
     return None
 
 
-def install(overload: Any, lower: Callable[..., Any], describe: Callable[[], str]) -> None:
-    """Make `lower` the lowering of `overload`. Graphs that hold the op are cached under what `describe` returns."""
-    _hook_cache_keys()
+def install(overload: Any, lower: Callable[..., Any]) -> None:
+    """Make `lower` the lowering of `overload`. Graphs that hold the op are never served from the disk caches."""
+    cache_keys.extend(_keep_out_of_caches)
     decomposes = overload in decomposition.select_decomp_table()
-    undo = _active[overload][1] if overload in _active else _withdraw(overload)
+    if overload not in _active:
+        _active[overload] = _withdraw(overload)
     lowering.lowerings[overload] = dispatch.with_short_errors(lower)
-    _active[overload] = describe, undo
     _forget_compiled(overload, decomposes)
 
 
 def remove(overload: Any) -> None:
     """Give `overload` back to Inductor."""
     del lowering.lowerings[overload]
-    for step in _active.pop(overload)[1]:
+    for step in _active.pop(overload):
         step()
     _forget_compiled(overload, decomposes=False)
 
@@ -76,36 +75,21 @@ def _withdraw(overload: Any) -> list[Callable[[], Any]]:
     return [functools.partial(lowering._maybe_layout_constraints.pop, overload, None), *undo]
 
 
-def _targets(graph: Any) -> Iterator[Any]:
-    for module in graph.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from (node.target for node in module.graph.nodes if node.op == "call_function")
-
-
 def _is_torchs_own(target: Any) -> bool:
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target).startswith(("aten.", "prims."))
     return (getattr(target, "__module__", None) or "").partition(".")[0] in ("torch", "_operator", "builtins", "math")
 
 
-@functools.cache
-def _hook_cache_keys() -> None:
-    """Add the lowerings that a graph may use to its key in both disk caches. Other graphs keep their keys."""
-    original = codecache.FxGraphHashDetails.__init__
-
-    @functools.wraps(original)
-    def with_lowerings(self: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, graph, inputs, *args, **kwargs)
-        targets = list(_targets(graph)) if _active and graph is not None else []
-        used = [overload for overload in _active if any(target is overload for target in targets)]
-        for overload in used:
-            frames.note_use(overload)
-        if isinstance(self, AOTAutogradCacheDetails):
-            # This graph is Dynamo's. Any call in it may turn into an ATen op, and a foreign one into any op at all.
-            has_subclass = any(hasattr(each, "__tensor_flatten__") for each in inputs)
-            is_open = has_subclass or not all(map(_is_torchs_own, targets))
-            used = [overload for overload in _active if is_open or _is_torchs_own(overload)]
-        if used:
-            self.toolkit_lowerings = sorted((str(overload), _active[overload][0]()) for overload in used)
-
-    codecache.FxGraphHashDetails.__init__ = with_lowerings
+def _keep_out_of_caches(graph: cache_keys.Keyed) -> list[str] | None:
+    """A key is made before the lowering runs, and nothing short of running it tells which values it reads."""
+    targets = [node.target for node in graph.calls]
+    used = [overload for overload in _active if any(target is overload for target in targets)]
+    for overload in used:
+        frames.note_use(overload)
+    if graph.is_dynamos:
+        # Any call in this graph may turn into an ATen op, and a foreign one into any op at all.
+        has_subclass = any(hasattr(each, "__tensor_flatten__") for each in graph.inputs)
+        is_open = has_subclass or not all(map(_is_torchs_own, targets))
+        used = [overload for overload in _active if is_open or _is_torchs_own(overload)]
+    return None if used else []
