@@ -17,7 +17,7 @@ from toolkit.records.benchmark import Figures
 
 NEEDS_GPU = False
 
-Example = tuple[torch.nn.Module, dict[str, torch.Tensor]]
+Example = tuple[torch.nn.Module, dict[str, Any]]
 
 _VOCABULARY = 128
 _ENCODER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
@@ -55,7 +55,7 @@ def _text(kind: str, head: str = "ForCausalLM", sizes: dict[str, Any] = _DECODER
     return _transformer(kind, head, **{**sizes, **fields}), {"input_ids": _tokens(), "labels": _tokens()}
 
 
-def _image(kind: str, head: str = "", **fields: Any) -> Example:
+def _image(kind: str, head: str = "", /, **fields: Any) -> Example:
     return _transformer(kind, head, **fields), {"pixel_values": torch.randn(2, 3, 32, 32)}
 
 
