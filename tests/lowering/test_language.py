@@ -102,6 +102,8 @@ def test_a_text_argument_stays_text_in_a_call_of_the_eager_form():
 
     results = run("cpp", lambda x: [doubled(x, text) for text in TEXTS], torch.ones(2))
     assert [result[0] for result in results] == [2 + sum(map(ord, text)) for text in TEXTS]
+    in_cpp = torch.compile(lambda x: doubled(x, TEXTS[0]), options={"cpp_wrapper": True})
+    assert "without cpp_wrapper" in refusal(lambda: in_cpp(torch.ones(2)))
 
 
 @pytest.mark.contract

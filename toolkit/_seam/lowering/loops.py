@@ -14,6 +14,7 @@ from torch._inductor.utils import get_current_backend
 from torch._inductor.virtualized import V, ops
 
 from toolkit._seam.lowering import dispatch, sizes, triton_ops
+from toolkit.errors import ToolkitError
 
 __all__ = ["ops"]
 
@@ -32,10 +33,13 @@ def register(overload: Any, lower: Callable[..., Any]) -> None:
     lowering.lowerings[overload] = dispatch.with_short_errors(functools.wraps(lower)(lowering_of_op))
 
 
+def _has_special_text(args: Sequence[Any]) -> bool:
+    return any(isinstance(arg, str) and not _PLAIN.issuperset(arg) for arg in args)
+
+
 def _quote_text_in_comments(node: Any) -> None:
     """Inductor pastes a node's arguments, unescaped, into comments, some of which are inside string literals."""
-    arguments = () if node is None else (*node.args, *node.kwargs.values())
-    if any(isinstance(each, str) and not _PLAIN.issuperset(each) for each in arguments):
+    if node is not None and _has_special_text([*node.args, *node.kwargs.values()]):
         line = quote(type(node).format_node(node), safe="".join(_PLAIN), errors="backslashreplace")
         node.format_node = lambda *args, **kwargs: line
 
@@ -71,6 +75,11 @@ def loads_halves_as_float32() -> bool:
 
 def call_eagerly(overload: Any, args: Sequence[Any]) -> Any:
     """Leave the op to its eager form."""
+    if V.graph.cpp_wrapper and _has_special_text(args):
+        raise ToolkitError(
+            f"{overload} runs its eager form here, and Inductor's C++ wrapper would paste its text argument into code "
+            "unescaped. Use only letters, digits and spaces in the text, or compile without cpp_wrapper."
+        )
     return lowering.fallback_handler(overload, add_to_fallback_set=False)(*args)
 
 
