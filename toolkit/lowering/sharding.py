@@ -27,7 +27,8 @@ def run(program: Program, is_pointwise: bool, op: Callable[..., Any], args: Sequ
 
     def local(arg: DTensor) -> torch.Tensor:
         placements = [_placement(split, arg.shape, whole, Replicate()) for split in splits]
-        return (arg.detach() if arg.requires_grad else arg).redistribute(mesh, placements).to_local()
+        plain: Any = arg.detach() if arg.requires_grad else arg
+        return plain.redistribute(mesh, placements).to_local()
 
     with torch.no_grad():  # autograd has recorded the op as a whole
         results = op(*(local(arg) if isinstance(arg, DTensor) else arg for arg in args))
