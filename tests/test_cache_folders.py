@@ -9,8 +9,8 @@ import torch
 import toolkit as tk
 from tests.codegen import handwritten
 from toolkit import paths
-from toolkit.codegen import failures
 from toolkit.errors import FileError
+from toolkit.processes import failures
 
 
 @contextmanager

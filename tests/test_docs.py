@@ -12,7 +12,7 @@ import torch
 
 from tests.course import ROOT
 from toolkit._seam.inspect import pretend
-from toolkit.codegen.children import isolated
+from toolkit.processes import isolated
 
 PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

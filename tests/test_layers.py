@@ -1,21 +1,31 @@
 """Imports run one way, and only the seam names private parts of torch or Triton."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "toolkit"
+# A part may import those on earlier lines, and none on its own.
 LAYERS = [
-    {"errors", "paths"},
-    {"records"},
-    {"machine"},
-    {"_seam", "views"},
-    {"lowering", "ops", "codegen", "emulator", "autotune"},
+    {"errors", "digests", "elf"},
+    {"paths"},
+    {"records", "memory"},
+    {"machine", "views", "numerics"},
+    {"_seam"},
+    {"processes"},
+    {"kernels"},
+    {"compiler"},
+    {"emulator"},
+    {"lowering", "codegen"},
+    {"ops", "autotune"},
     {"loading"},
-    {"widgets", "library", "benchmarks"},
+    {"widgets", "library"},
+    {"benchmarks"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 TRITON_PUBLIC = {"jit", "autotune", "heuristics", "Config", "language", "cdiv", "next_power_of_2", "__version__"}
@@ -61,7 +71,7 @@ def violations(part, source):
             yield f"{name}: {part} works without torch"
         if root == "toolkit" and other != part:
             level = LEVEL.get(other, LEVEL["loading"])  # the top-level names are the public API
-            if level > LEVEL[part] or {part, other} == {"_seam", "views"}:
+            if level >= LEVEL[part] or {part, other} == {"_seam", "views"}:
                 yield f"{name} is not below {part}"
             if part == "library" and other in LEVEL and other != "ops":
                 yield f"{name} is not the public API"
@@ -79,6 +89,8 @@ def test_package_keeps_its_layers():
 @pytest.mark.parametrize(
     ("part", "source"),
     [
+        ("emulator", "from toolkit.codegen import inspect"),
+        ("lowering", "from toolkit.codegen import inspect"),
         ("codegen", "import torch\ntorch._inductor.config.x = 1"),
         ("codegen", "import torch as t\nt.cuda._sleep(1)"),
         ("autotune", "from triton.runtime import driver"),
@@ -90,6 +102,45 @@ def test_package_keeps_its_layers():
 )
 def test_a_breach_is_seen(part, source):
     assert list(violations(part, source))
+
+
+def imports_by_module():
+    """The package's own modules that each one imports: at the top, inside a function, or for its types alone."""
+    files = {".".join(f.relative_to(PACKAGE.parent).with_suffix("").parts): f for f in PACKAGE.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+    del files["toolkit"]  # it imports each name at first use
+
+    def module_of(name):
+        while name and name not in files:
+            name = name.rpartition(".")[0]
+        return name
+
+    return {name: {*map(module_of, dotted_names(file.read_text()))} - {"", name} for name, file in files.items()}
+
+
+def test_no_module_is_in_a_cycle():
+    imports = imports_by_module()
+    assert "toolkit.compiler.plan" in imports["toolkit.compiler.callables"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_one_name_is_one_class():
+    places = defaultdict(list)
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(file.relative_to(PACKAGE).as_posix())
+    # Both of these are public: what an inspection lists, and what a rewrite edits.
+    assert {name: files for name, files in places.items() if len(files) > 1}.keys() == {"Kernel"}
+
+
+def test_there_is_one_way_to_compile_and_one_to_start_a_python_child():
+    def users_of(name):
+        files = (file for file in PACKAGE.rglob("*.py") if "benchmarks" not in file.parts)
+        return {file.relative_to(PACKAGE).as_posix() for file in files if name in dotted_names(file.read_text())}
+
+    assert users_of("torch.compile") == {"compiler/callables.py"}
+    assert users_of("os.fork") == users_of("subprocess.Popen") == {"processes/child.py"}
 
 
 def test_import_is_silent_and_loads_nothing_heavy():

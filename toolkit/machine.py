@@ -79,6 +79,16 @@ def current_platform(card: str) -> Platform:
     return Platform(card, str(torch.__version__), triton_version)
 
 
+def platform_here() -> Platform:
+    """This process's versions, with its current GPU."""
+    return current_platform(torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU")
+
+
+def mismatch(platform: Platform) -> str:
+    """Why what was timed on `platform` says nothing about this machine's current GPU; "" if it does."""
+    return "" if (here := platform_here()) == platform else f"it was made on {platform}, and this is {here}"
+
+
 def target_of(device: torch.device | None = None) -> Target:
     """A card of this machine, by default the current one."""
     card = torch.cuda.get_device_properties(device)

@@ -5,13 +5,14 @@ import math
 import pytest
 import torch
 
-from toolkit.autotune.drift import LARGEST_DIFFERENCE, Drift
-from toolkit.autotune.memory import SavedState
+from toolkit.autotune.select.drift import Drift
+from toolkit.compiler.state import SavedState
+from toolkit.numerics.closeness import WHOLE_FUNCTION_DIFFERENCE
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-def drift_of(fn, *tensors):
+def judge_of(fn, *tensors):
     state = SavedState()
     state.keep(tensors)
 
@@ -19,9 +20,10 @@ def drift_of(fn, *tensors):
         state.nudge(torch.device("cpu"))
         results = fn()
         state.restore()
-        return results
+        return dict(enumerate(results))
 
-    return Drift(fn, nudged)
+    drift = Drift(lambda: dict(enumerate(fn())), nudged)
+    return lambda results: drift.judge(dict(enumerate(results)))
 
 
 @pytest.fixture(scope="module")
@@ -39,36 +41,36 @@ def network():
         loss = hidden.float().square().mean()
         return [loss.detach(), *torch.autograd.grad(loss, weights)]
 
-    return step, drift_of(step, x, *weights)
+    return step, judge_of(step, x, *weights)
 
 
 def test_rounding_that_a_deep_model_amplifies_is_allowed(network):
-    step, drift = network
-    move = drift.judge(step(1 + 2**-16))
-    assert move.allowed and move.difference > LARGEST_DIFFERENCE and move.rounding > LARGEST_DIFFERENCE
+    step, judge = network
+    move = judge(step(1 + 2**-16))
+    assert move.allowed and move.difference > WHOLE_FUNCTION_DIFFERENCE and move.rounding > WHOLE_FUNCTION_DIFFERENCE
 
 
 @pytest.mark.parametrize(("place", "factor"), [(0, 1.2), (1, -1), (1, math.nan), (-1, 0)])
 def test_a_fault_in_one_result_of_that_model_is_not(network, place, factor):
-    step, drift = network
+    step, judge = network
     results = step()
     results[place] = results[place] * factor
-    assert not drift.judge(results).allowed
+    assert not judge(results).allowed
 
 
 def test_a_steady_function_gets_a_tenth_and_is_nudged_only_past_that():
     x, calls = torch.randn(100), []
-    drift = drift_of(lambda: calls.append(1) or [x.sin()], x)
-    move = drift.judge([x.sin() * 1.05])
+    judge = judge_of(lambda: calls.append(1) or [x.sin()], x)
+    move = judge([x.sin() * 1.05])
     assert move.allowed and move.difference == pytest.approx(0.05, rel=1e-3) and len(calls) == 2
-    assert not drift.judge([x.sin() * 1.2]).allowed and len(calls) == 3
-    assert not drift.judge([]).allowed and not drift.judge([x.sin()[:50]]).allowed
+    assert not judge([x.sin() * 1.2]).allowed and len(calls) == 3
+    assert not judge([]).allowed and not judge([x.sin()[:50]]).allowed
 
 
 def test_a_result_that_a_nudge_lifts_from_zero_excuses_nothing():
     x = torch.randn(100)
     before = x.clone()
-    assert not drift_of(lambda: [x - before], x).judge([torch.ones(100)]).allowed
+    assert not judge_of(lambda: [x - before], x)([torch.ones(100)]).allowed
 
 
 @pytest.mark.parametrize("device", DEVICES)

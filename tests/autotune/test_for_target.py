@@ -156,3 +156,24 @@ def test_a_variants_source_holds_its_helpers(tune):
     sources = tune(lambda x: x.float().log_softmax(-1)[:, 0], x, target="h100", space=space).kernels[0].variant_sources
     assert all("def fold_softmax(" in sources[name] for name in sources if "block_max" in name)
     assert any("block_max" in name for name in sources)
+
+
+def test_a_gather_counts_the_rows_that_it_reads_and_leaves_other_kernels_their_rewrites(tune):
+    meta = lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="meta")
+    args = meta(4_000_000, 1024), meta(16, dtype=torch.int64), meta(64, 5001)
+    tuning = tune(lambda table, ids, x: (table[ids], x.softmax(-1)), *args, target="h100", trials=1)
+    gather, softmax = sorted(tuning.kernels, key=lambda kernel: kernel.kind)
+    assert gather.bytes_moved == 2 * 16 * 1024 * 2 + 16 * 8 and softmax.bytes_moved == 2 * 64 * 5001 * 2
+    assert softmax.variant_sources
+
+
+def test_in_deterministic_mode_sums_and_scans_keep_inductors_config(tune):
+    x, options = torch.empty(1 << 22, device="meta"), {"deterministic": True}
+    tuning = tune(lambda x: (x.cumsum(0), x.view(1024, -1).sum(1)), x, target="h100", options=options)
+    assert {kernel.kind: len(kernel.trials) for kernel in tuning.kernels} == {"split scan": 1, "reduction": 1}
+
+
+def test_keywords_that_share_an_options_name_go_through_kwargs(tune):
+    logits, labels = torch.empty(8, 100, device="meta"), torch.empty(8, dtype=torch.int64, device="meta")
+    settings = {"target": "h100", "trials": 1, "variants": False}
+    assert tune(torch.nn.functional.cross_entropy, logits, kwargs={"target": labels}, **settings).kernels

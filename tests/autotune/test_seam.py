@@ -1,40 +1,51 @@
 """What the tuner assumes of Inductor and Triton, checked for a card that is not here."""
 
-from dataclasses import replace
+import shutil
+import threading
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import compile_tasks
 from torch.nn.attention.flex_attention import flex_attention
 
-import toolkit as tk
 from tests.autotune import kernels
-from toolkit._seam import generated
-from toolkit._seam.tuning import artifacts, templates
-from toolkit._seam.tuning.code_shapes import CODE_SHAPES
-from toolkit._seam.tuning.graphs import Steering, Subject
-from toolkit._seam.tuning.handwritten import HandWrittenProgram, Pointer, Snapshot
-from toolkit.autotune import launch_spaces
-from toolkit.codegen.isolation import on_target
+from tests.support import on_target
+from toolkit._seam.inductor import autotuners
+from toolkit._seam.inductor.backend import check_options
+from toolkit._seam.triton import cache, driver
+from toolkit.autotune.tasks import launch_spaces
+from toolkit.autotune.tasks.code_shapes import CODE_SHAPES
+from toolkit.compiler.callables import CompiledFunction
+from toolkit.compiler.plan import Heuristics, Plan
 from toolkit.emulator.launching import run_generated
+from toolkit.kernels import templates
+from toolkit.kernels.generated import GeneratedKernel
+from toolkit.kernels.handwritten import HandWrittenKernel, KernelCopy, Pointer
+from toolkit.kernels.pointers import PointerUses, pointer_uses
 from toolkit.records.target import TARGETS
 
 pytestmark = pytest.mark.contract
 
 
-def steered(fn, launch, options=(), choices=None):
-    """`fn` compiled so that each launch calls `launch(slot, args)`."""
+def observed(fn, launch, options=(), heuristics=Heuristics()):  # noqa: B008
+    """`fn` compiled so that each launch calls `launch(kernel, args, is_backward)`."""
 
-    def on_graph(slots):
-        for slot in slots:
-            slot.run = lambda *args, stream, slot=slot: launch(slot, args)
+    def run(kernel, is_backward, *args, stream):
+        launch(kernel, args, is_backward)
 
-    return Steering(Subject(fn, dict(options)), on_graph, choices=choices).compile()
+    def on_wrapper(wrapper):
+        for name, own in wrapper.kernels.items():
+            wrapper.launch({name: SimpleNamespace(run=partial(run, GeneratedKernel.of(own), wrapper.is_backward))})
+
+    return CompiledFunction(fn, Plan(dict(options), False, heuristics=heuristics), on_wrapper=on_wrapper)
 
 
-def test_slots_steer_one_compilation_forward_and_backward_on_warm_caches():
-    unsteered = []
+def test_kernels_are_replaced_in_one_compilation_forward_and_backward_on_warm_caches():
+    unobserved = []
 
     def work():
         fn, x, seen = (lambda x: x.sin().softmax(-1)), torch.randn(8, 100, requires_grad=True), []
@@ -42,40 +53,18 @@ def test_slots_steer_one_compilation_forward_and_backward_on_warm_caches():
         with torch._inductor.config.patch(fx_graph_cache=True):
             default(x).sum().backward()
             for _ in range(2):
-                steered(fn, lambda slot, args: seen.append((slot.direction, slot.program.outline().key)))(
-                    x
-                ).sum().backward()
+                observed(fn, lambda kernel, args, backward: seen.append((backward, kernel.key)))(x).sum().backward()
             default(x).sum().backward()
-        return seen, len(unsteered)
+        return seen, len(unobserved)
 
-    seen, default_launches = on_target("h100", work, on_launch=lambda kernel, args: unsteered.append(kernel))
-    assert [direction for direction, _ in seen] == ["forward", "backward"] * 2 and seen[:2] == seen[2:]
+    seen, default_launches = on_target("h100", work, on_launch=lambda kernel, args: unobserved.append(kernel))
+    assert [direction for direction, _ in seen] == [False, True] * 2 and seen[:2] == seen[2:]
     assert default_launches == 4
-
-
-def test_a_compiled_callable_gives_up_its_function_and_settings():
-    module = torch.nn.Linear(2, 2)
-    assert Subject.of(torch.compile(module, dynamic=True)) == Subject(module, {}, True)
-    fn = lambda x: x
-    subject = Subject.of(torch.compile(fn, mode="reduce-overhead"))
-    assert subject == Subject(fn, {"triton.cudagraphs": True}, None)
-    assert Subject.of(Steering(subject, print).compile()) == subject
-    module.compile(options={"max_autotune": True})
-    assert Subject.of(module).options == {"max_autotune": True}
-    with pytest.raises(tk.ToolkitError, match="other than Inductor"):
-        Subject.of(torch.compile(fn, backend="eager"))
-
-
-def test_steering_leaves_nothing_on_the_users_code():
-    fn = lambda x: x
-    for _ in range(2):
-        Steering(Subject(fn), print).compile()(torch.ones(1))
-    assert torch._dynamo.eval_frame._debug_get_cache_entry_list(fn.__code__) == []
 
 
 def as_from_a_worker(program):
     """A kernel as Inductor's compile workers hand it back: without its function, and with a way to load it again."""
-    load = lambda: compile_tasks._reload_python_module(*PyCodeCache.write(program.source), set_sys_modules=False)
+    load = lambda: compile_tasks._reload_python_module(*PyCodeCache.write(program.text), set_sys_modules=False)
     kernel = getattr(load(), program.name)
     kernel.prepare_for_pickle()
     kernel._reload_kernel = lambda: getattr(load(), program.name)
@@ -85,22 +74,17 @@ def as_from_a_worker(program):
 def with_other_blocks(blocks):
     """A launch that runs a template in the emulator, with its blocks and grid changed."""
 
-    def launch(slot, args):
-        outline = slot.program.outline()
-        config = outline.proposed[0]
-        if outline.geometry:
-            assert outline.geometry.programs(config) == slot.program.bind(config, args)[1][0]
-            config = config | {name: blocks[name] for name in outline.geometry.blocks.keys() & blocks.keys()}
-            assert config != outline.proposed[0] and launch_spaces.illegal(outline, config) == ""
-            assert (
-                replace(slot.program, source=templates.with_blocks(slot.program.source, blocks)).outline().key
-                == outline.key
-            )
-            families.append(outline.geometry.family)
-            assert generated.module_source(as_from_a_worker(slot.program)) == slot.program.source
-        kernel, settings = slot.program.configured(config)
+    def launch(kernel, args, is_backward):
+        config = kernel.limits.proposed[0]
+        if geometry := kernel.geometry:
+            assert geometry.programs(config) == kernel.bind(config, args)[1][0]
+            config = config | {name: blocks[name] for name in geometry.blocks.keys() & blocks.keys()}
+            assert config != kernel.limits.proposed[0] and kernel.limits.why_illegal(config) == ""
+            assert kernel.with_text(templates.with_blocks(kernel.text, blocks)).key == kernel.key
+            families.append(geometry.family)
+            assert autotuners.module_source(as_from_a_worker(kernel)) == kernel.text
         with torch.utils._python_dispatch._disable_current_modes():
-            run_generated(kernel, args, settings)
+            run_generated(kernel.fixed(config), args)
 
     launch.families = families = []
     return launch
@@ -112,8 +96,8 @@ def test_a_matmul_template_is_picked_with_no_search_and_takes_other_blocks():
 
     def work():
         launch = with_other_blocks({"BLOCK_M": 32, "BLOCK_N": 16, "BLOCK_K": 16})
-        choices = templates.settled_choices({(100, 72, 64): picked})
-        both = steered(lambda a, b: (a @ b, a[:50] @ b), launch, {"max_autotune_gemm": True}, choices)
+        choices = Heuristics(matmuls={(100, 72, 64): picked})
+        both = observed(lambda a, b: (a @ b, a[:50] @ b), launch, {"max_autotune_gemm": True}, choices)
         return both(a, b)[0], launch.families
 
     product, families = on_target("h100", work)
@@ -130,7 +114,7 @@ def test_flex_templates_take_other_blocks():
             {"BLOCK_M": 32, "BLOCK_N": 128, **{f"BLOCK_{n}": 64 for n in ("M1", "N1", "M2", "N2")}}
         )
         fn = lambda q, k, v: flex_attention(q, k, v, enable_gqa=True, kernel_options={"FORCE_USE_FLEX_ATTENTION": True})
-        return gradients(steered(fn, launch, choices=templates.settled_choices({}))(q, k, v)), launch.families
+        return gradients(observed(fn, launch, heuristics=Heuristics(matmuls={}))(q, k, v)), launch.families
 
     got, families = on_target("h100", work)
     assert families == ["flex forward", "flex backward"]
@@ -140,32 +124,82 @@ def test_flex_templates_take_other_blocks():
 
 def test_spaces_respect_inductors_limits_and_code_shapes_change_the_kernels():
     def work():
-        def outlines(fn, *shapes, **settings):
+        def launched(fn, *shapes, **settings):
             found = []
-            steered(fn, lambda slot, _: found.append(slot.program.outline()), **settings)(
+            observed(fn, lambda kernel, *_: found.append(kernel), **settings)(
                 *(torch.empty(s, device="meta") for s in shapes)
             )
             return found
 
         total = lambda x: x.sum(0)
         fn = lambda a, b, c, x: (a + b.t(), c.cumsum(0), total(x))
-        split = CODE_SHAPES["split-less"].choices
-        return outlines(fn, (4096, 8192), (8192, 4096), (1 << 22,), (131072, 1024)), outlines(
-            total, (131072, 1024), choices=split
+        split = CODE_SHAPES["split-less"].heuristics
+        return launched(fn, (4096, 8192), (8192, 4096), (1 << 22,), (131072, 1024)), launched(
+            total, (131072, 1024), heuristics=split
         )
 
     default, split_less = on_target("h100", work, inputs=torch.empty(1, device="meta"))
-    assert {outline.kind for outline in default} >= {"pointwise", "split scan", "reduction"}
-    assert not {outline.key for outline in split_less} & {outline.key for outline in default}
-    assert all(shape.is_available for shape in CODE_SHAPES.values())
-    for outline in default:
-        configs = launch_spaces.candidates(outline, outline.proposed[0], {}, {})
-        assert len(configs) > 10 and not any(launch_spaces.illegal(outline, config) for config in outline.proposed)
+    assert {kernel.category for kernel in default} >= {"pointwise", "split scan", "reduction"}
+    assert not {kernel.key for kernel in split_less} & {kernel.key for kernel in default}
+    assert all(check_options(shape.heuristics.options) == shape.heuristics.options for shape in CODE_SHAPES.values())
+    for kernel in default:
+        configs = launch_spaces.candidates(kernel.limits, kernel.limits.proposed[0], {}, {})
+        assert len(configs) > 10 and not any(kernel.limits.why_illegal(config) for config in kernel.limits.proposed)
         assert all(c.get("XBLOCK", 1) <= 4096 and c.get("YBLOCK", 1) <= 1024 and c["num_warps"] <= 32 for c in configs)
-        if outline.kind == "split scan":
-            assert min(c["R0_BLOCK"] for c in configs) == 256 and outline.scratch == ("ws_ptr",)
-        hostile = {**outline.proposed[0], "num_warps": "4'); import os #"}
-        assert "whole number" in launch_spaces.illegal(outline, hostile)
+        if kernel.category == "split scan":
+            assert min(c["R0_BLOCK"] for c in configs) == 256 and kernel.scratch == ("ws_ptr",)
+        hostile = {**kernel.limits.proposed[0], "num_warps": "4'); import os #"}
+        assert "whole number" in kernel.limits.why_illegal(hostile)
+
+
+@pytest.fixture(scope="module")
+def softmax():
+    def work():
+        found = []
+        observed(lambda x: x.softmax(-1), lambda kernel, *_: found.append(kernel))(torch.randn(64, 20_000))
+        return found[0]
+
+    return on_target("h100", work)
+
+
+def test_a_winner_is_the_binary_that_was_timed_and_inductor_searches_no_further(softmax):
+    config = {"XBLOCK": 1, "R0_BLOCK": 2048, "num_warps": 2, "num_stages": 1, "maxnreg": 32}
+
+    def work():
+        winner = softmax.fixed(config)
+        winner._precompile_worker()  # what Inductor's `precompile` does before it needs a GPU
+        (result,) = winner.compile_results
+        winner._dynamic_scale_rblock()
+        return result.kernel.hash, softmax.compile(config).hash, len(winner.compile_results)
+
+    launched, timed, count = on_target("h100", work)
+    assert launched == timed and count == 1
+
+
+def test_a_kernel_from_a_cache_that_was_moved_is_loaded_again(softmax, tmp_path, monkeypatch):
+    def work():
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "first"))
+        kernel = as_from_a_worker(softmax)
+        assert kernel.filename.startswith(str(tmp_path / "first"))
+        shutil.move(tmp_path / "first", tmp_path / "moved")
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "moved"))
+        return autotuners.module_source(kernel)
+
+    assert on_target("h100", work) == softmax.text
+
+
+def test_compiling_for_a_target_leaves_other_threads_their_driver():
+    drivers, users, seen = triton.runtime.driver, driver.Driver("the user's GPU"), []
+    before, drivers._active = drivers._active, users
+    try:
+        with driver.current_target("a target"):
+            other = threading.Thread(target=lambda: seen.append(drivers.active.get_current_target()))
+            other.start()
+            other.join()
+            seen.append(drivers.active.get_current_target())
+        assert seen == ["the user's GPU", "a target"] and drivers.active is users
+    finally:
+        drivers._active = before
 
 
 @pytest.mark.parametrize(
@@ -179,10 +213,10 @@ def test_spaces_respect_inductors_limits_and_code_shapes_change_the_kernels():
 )
 def test_reads_and_writes_are_found_in_the_ttir(kernel, arguments, reads, writes, tmp_path, monkeypatch):
     pointers = {name: Pointer(value, 0, 64) for name, value in arguments.items() if isinstance(value, torch.dtype)}
-    program = HandWrittenProgram(Snapshot.of(kernel), TARGETS["h100"], arguments | pointers, (1, 1, 1))
+    program = HandWrittenKernel(KernelCopy.of(kernel), TARGETS["h100"], arguments | pointers, (1, 1, 1))
     compiled = program.compile({"BLOCK": 64})
-    assert artifacts.accesses(compiled, len(pointers)) == artifacts.Accesses(reads, writes)
-    key, files = artifacts.export_files(compiled)
+    assert pointer_uses(compiled.asm["ttir"], len(pointers)) == PointerUses(reads, writes)
+    key, files = cache.export_files(compiled)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # another machine
-    artifacts.import_files(key, {name: b"imported" if name.endswith(".llir") else data for name, data in files.items()})
+    cache.import_files(key, {name: b"imported" if name.endswith(".llir") else data for name, data in files.items()})
     assert program.compile({"BLOCK": 64}).asm["llir"] == "imported"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import toolkit as tk
-from toolkit.autotune.store import Store
+from toolkit.autotune.search.store import Store
 from toolkit.records.tuning import Trial
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -19,7 +19,7 @@ def test_two_processes_share_a_new_store(tmp_path):
 import sys
 sys.modules["toolkit.autotune"] = package = type(sys)("toolkit.autotune")  # spares each the import of torch
 package.__path__ = [sys.argv[3]]
-from toolkit.autotune.store import Store
+from toolkit.autotune.search.store import Store
 from toolkit.records.tuning import Trial
 store = Store(sys.argv[1])
 for block in range(300):
@@ -30,6 +30,24 @@ for block in range(300):
     assert [writer.wait() for writer in writers] == [0, 0]
     with closing(Store(path)) as store:
         assert len(store.trials("search")) == 600 and store.trials("another") == []
+
+
+def test_a_store_needs_no_shared_memory_even_if_it_was_made_with_a_write_ahead_log(tmp_path):
+    """A network file system cannot hold the memory-mapped index of such a log."""
+    path = shutil.copy(SAMPLES / "trials.v1.sqlite", tmp_path / "trials.sqlite")
+    with closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA journal_mode = WAL").fetchone() == ("wal",)
+    with closing(Store(path)) as store:
+        store.add("search", "plan", Trial({"BLOCK": 1}, "compiled"))
+        assert [file.name for file in tmp_path.iterdir()] == ["trials.sqlite"] and store.trials("sample")
+
+
+def test_a_default_store_that_cannot_be_opened_ends_no_tuning(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLKIT_CACHE_DIR", str(tmp_path))
+    (tmp_path / "trials.sqlite").mkdir()
+    with pytest.warns(tk.errors.ToolkitWarning, match="trials are not kept"), closing(Store(True)) as store:
+        store.add("search", "plan", Trial({"BLOCK": 1}, "compiled"))
+        assert len(store.trials("search")) == 1
 
 
 def test_text_stays_text(tmp_path):

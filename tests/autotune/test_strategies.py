@@ -6,7 +6,7 @@ import pytest
 
 import toolkit as tk
 from toolkit.autotune.space import Space, product
-from toolkit.autotune.strategies import STRATEGIES, Explorer
+from toolkit.autotune.strategies import STRATEGIES, Sampler
 from toolkit.benchmarks import strategies as benchmark
 
 
@@ -45,12 +45,12 @@ def test_an_exhaustive_replay_finds_the_recorded_best(landscape):
 @pytest.mark.parametrize("time_us", [None, 5.0])
 def test_a_search_ends_on_odd_spaces_where_all_fail_or_all_tie(strategy, axes, time_us):
     configs = product(axes)
-    explorer = Explorer(Space.of(configs[:1], configs), STRATEGIES[strategy], 0, None)
-    while batch := explorer.take(3):
+    sampler = Sampler(Space.of(configs[:1], configs), STRATEGIES[strategy], 0, None)
+    while batch := sampler.take(3):
         for index in batch:
-            explorer.tell(index, time_us)
-    assert explorer.best_us == (time_us or math.inf)
-    assert len(explorer.times_us) == len(configs) or (strategy == "coordinate" and time_us)
+            sampler.tell(index, time_us)
+    assert sampler.best_us == (time_us or math.inf)
+    assert len(sampler.times_us) == len(configs) or (strategy == "coordinate" and time_us)
 
 
 def test_a_users_strategy_is_used_and_held_to_the_rules(landscape):

@@ -1,29 +1,27 @@
 """Inspecting a tuned function, and tk.diff of a tuning, show the winners rather than Inductor's kernels."""
 
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 
 import toolkit as tk
-from toolkit._seam.tuning.graphs import Steering, Subject
-from toolkit.autotune import pinning
+from tests.autotune.records import as_if_won
 from toolkit.benchmarks.strategies import landscapes
-from toolkit.records.timing import Timing
-from toolkit.records.tuning import Finalist
+from toolkit.errors import ToolkitWarning
 
 
 def normaliser(x):
     return x.float().log_softmax(-1)[:, 0]
 
 
-def test_inspection_shows_a_pinned_rewrite_on_its_own_card_alone(tune):
+def test_inspection_shows_a_pinned_rewrite_on_its_own_gpu_alone():
     x = torch.empty(2048, 50257, dtype=torch.bfloat16, device="meta")
-    record = tune(normaliser, x, target="h100", trials=1, variants=False).record
     config = {"XBLOCK": 1, "R0_BLOCK": 2048, "num_warps": 2, "num_stages": 1}
-    first = replace(record.kernels[0], finalists=(Finalist(config, "block_max+peel_rows", Timing.of([1.0])),))
-    # `apply` itself would decline here, for want of the card.
-    pinned = Steering(Subject(normaliser), pinning.Pinner(replace(record, kernels=(first,))).pin).compile()
+    tuning = as_if_won(normaliser, x, variant="block_max+peel_rows", **config)
+    with warnings.catch_warnings(action="ignore", category=ToolkitWarning):  # this machine may have no H100
+        pinned = tuning.apply(normaliser)
 
     default, tuned = (tk.inspect(fn, x, target="h100") for fn in (normaliser, pinned))
     kernel = tuned.kernels[0]
@@ -32,7 +30,8 @@ def test_inspection_shows_a_pinned_rewrite_on_its_own_card_alone(tune):
     assert "narrow-access" in {f.code for f in default.findings} - {f.code for f in tuned.findings}
     assert kernel.bytes_moved == default.kernels[0].bytes_moved
     assert "load bytes: 2 -> 16" in repr(tk.diff(default, tuned))
-    assert tk.inspect(pinned, x, target="a100").kernels[0].config_basis != "tuned"
+    with pytest.warns(ToolkitWarning, match="made on NVIDIA H100"):
+        assert tk.inspect(pinned, x, target="a100").kernels[0].config_basis != "tuned"
 
 
 def test_a_tuning_is_compared_with_its_defaults(tmp_path):

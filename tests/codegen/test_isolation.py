@@ -13,7 +13,11 @@ import torch
 
 import toolkit as tk
 from toolkit._seam.inspect import mirror
-from toolkit.codegen import inspecting, isolation
+from toolkit.codegen import inspecting
+from toolkit.compiler.call import Call
+from toolkit.compiler.places import OwnDevice
+from toolkit.processes import Child, isolated, isolated_map
+from toolkit.processes.failures import ChildCrashed
 
 
 def is_running(pid):
@@ -22,14 +26,14 @@ def is_running(pid):
 
 
 def test_a_crash_is_an_error_here():
-    with pytest.raises(isolation.ChildCrashed, match="SIGABRT"):
-        isolation.isolated(os.abort)
-    with pytest.raises(isolation.ChildCrashed, match="stopped after 0.2 s"):
-        isolation.isolated(lambda: time.sleep(60), timeout_s=0.2)
+    with pytest.raises(ChildCrashed, match="SIGABRT"):
+        isolated(os.abort)
+    with pytest.raises(ChildCrashed, match="stopped after 0.2 s"):
+        isolated(lambda: time.sleep(60), timeout_s=0.2)
 
 
 def test_one_item_that_fails_or_crashes_loses_no_other():
-    results = isolation.isolated_map(lambda n: os.abort() if n == 1 else 6 // (n - 2), range(6))
+    results = isolated_map(lambda n: os.abort() if n == 1 else 6 // (n - 2), range(6))
     assert [type(r).__name__ if isinstance(r, Exception) else r for r in results] == [
         -3,
         "ChildCrashed",
@@ -40,8 +44,39 @@ def test_one_item_that_fails_or_crashes_loses_no_other():
     ]
 
 
+def test_a_spawned_child_answers_like_a_forked_one_and_has_none_of_this_process():
+    sys.modules["only_in_the_parent"] = sys
+    handler = lambda: lambda n: ("only_in_the_parent" in sys.modules, 6 // n) if n != 7 else os.abort()
+    try:
+        for spawn in (False, True):
+            with Child(handler, spawn=spawn) as child:
+                with pytest.raises(tk.ToolkitError, match="ZeroDivisionError"):
+                    child.ask(0)
+                assert child.ask(2) == (not spawn, 3)
+                with pytest.raises(ChildCrashed, match="SIGABRT"):
+                    child.ask(7)
+    finally:
+        del sys.modules["only_in_the_parent"]
+
+
+@pytest.mark.contract
+def test_inspection_waits_for_another_threads_compilation():
+    inside = threading.Event()
+
+    def slow(graph, inputs):
+        inside.set()
+        time.sleep(1)
+        return graph
+
+    other = threading.Thread(target=torch.compile(lambda x: x.cos(), backend=slow), args=[torch.ones(8)])
+    other.start()
+    inside.wait()
+    assert isolated(lambda: torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())).item(), timeout_s=60) == 2
+    other.join()
+
+
 def test_prints_come_back(capsys):
-    assert isolation.isolated(lambda: print("from the child") or 7) == 7
+    assert isolated(lambda: print("from the child") or 7) == 7
     assert capsys.readouterr().out == "from the child\n"
 
 
@@ -73,7 +108,7 @@ def test_backward_in_a_fork_of_a_process_whose_autograd_has_threads():
     code = """
 import os, torch
 from toolkit._seam.inspect import native
-from toolkit.codegen.children import isolated
+from toolkit.processes import isolated
 native.install_shim(False, 0)
 x = torch.ones(2, requires_grad=True)
 gradient = lambda: torch.autograd.grad((x * 3).sum(), x)[0].tolist()
@@ -102,7 +137,7 @@ def test_mirrored_tensors_keep_their_layout_and_get_values_when_asked():
         held.fetch(view)
         return before, view.tolist() == expected, base[1, 0].item(), view.stride(), view.requires_grad
 
-    assert isolation.isolated(work) == (0, True, 100, (100, 2), True)
+    assert isolated(work) == (0, True, 100, (100, 2), True)
 
 
 @pytest.mark.contract
@@ -119,7 +154,7 @@ def test_capturing_in_this_process_leaves_dynamo_and_tensors_as_they_were():
     compiled(x.clone(), w)
     environment, version = dict(os.environ), x._version
     for fn in [step, compiled] * 5:  # more than Dynamo's limit on recompiles
-        record = inspecting._in_this_process(inspecting._Call(fn, (x, w), {}, False, False, {}), torch.device("cpu"))
+        record = inspecting._Inspection(Call(fn, (x, w)), "step", None, False).record(OwnDevice(torch.device("cpu")))
         assert [[call.name for call in graph.extern_calls] for graph in record.graphs] == [["extern_kernels.mm"]] * 2
     assert x.eq(1).all() and x._version == version and dict(os.environ) == environment
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -9,8 +9,9 @@ import torch
 import toolkit as tk
 from tests.codegen import recording
 from tests.codegen.programs import CASES
+from tests.support import on_target
 from toolkit._seam.inspect import attention
-from toolkit.codegen import TARGETS, isolation
+from toolkit.codegen import TARGETS
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 CARD = TARGETS["h100"]
@@ -47,14 +48,14 @@ def test_attention_takes_the_cards_backend():
         calls = (recording.attention_arguments(case, "meta") for case in recording.attention_cases())
         return [attention.backend_for(CARD, *call).value for call in calls]
 
-    cases, ours = recording.attention_cases(), isolation.on_target(CARD, choose)
+    cases, ours = recording.attention_cases(), on_target(CARD, choose)
     theirs = map(int, RECORDED["attention_backends"])
     assert [case for case, a, b in zip(cases, ours, theirs, strict=True) if a != b] == []
 
 
 def test_the_description_of_the_card_is_the_cards_own():
     real = RECORDED["properties"]
-    ours = isolation.on_target(CARD, lambda: vars(torch.cuda.get_device_properties(0)))
+    ours = on_target(CARD, lambda: vars(torch.cuda.get_device_properties(0)))
     shared = (ours.keys() & real.keys()) - {"total_memory"}  # the driver keeps some for itself
     assert ours["name"] == RECORDED["card"] and len(shared) >= 12
     assert {name: ours[name] for name in shared} == {name: real[name] for name in shared}

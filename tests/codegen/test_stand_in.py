@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import toolkit as tk
-from toolkit.codegen.failures import CompileFailed
-from toolkit.codegen.isolation import on_target
+from tests.support import on_target
+from toolkit.processes.failures import CompileFailed
 
 pytestmark = pytest.mark.contract
 

@@ -14,7 +14,14 @@ import toolkit as tk
 from tests.codegen import raw_ops
 from tests.codegen.programs import CASES
 from tests.codegen.support import meta, on_h100
-from toolkit.codegen import TARGETS, isolation
+from toolkit.codegen import TARGETS
+from toolkit.compiler.call import Call
+from toolkit.compiler.compiling import compile
+from toolkit.compiler.places import FakeGpu
+from toolkit.compiler.plan import Plan
+from toolkit.emulator.observer import Launches
+from toolkit.processes import isolated
+from toolkit.processes.failures import CompileFailed
 from toolkit.records.target import lookup
 
 BF16 = torch.bfloat16
@@ -68,7 +75,7 @@ def test_amd_equals_an_inductor_that_was_imported_for_amd():
 def test_a_kernel_that_does_not_compile_leaves_the_rest_readable():
     c = tk.inspect(raw_ops.tanh_approx, meta(4096), target="mi300x")
     assert "does not compile" in repr(c) and "tanh.approx" in c.kernels[0].source
-    with pytest.raises(isolation.CompileFailed):
+    with pytest.raises(CompileFailed):
         c.kernels[0].registers  # noqa: B018
 
 
@@ -93,12 +100,13 @@ def test_the_stand_ins_for_fused_attention_compute_attention(target, dtype):
     heads = (4, 2, 2) if dtype == BF16 else (4, 4, 4)
     args = [torch.randn(2, n, 24, 16, generator=generator).to(dtype).requires_grad_() for n in heads]
     attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=dtype == BF16)
-    run = isolation.run_for_target(attend, args, target, lambda kernel, args: 1 / 0, backward=True)
+    no_launches = Launches(lambda kernel, args: 1 / 0, lambda launch: 1 / 0)
+    run = compile(Call(attend, tuple(args), backward=True), Plan(), FakeGpu(TARGETS[target]), [no_launches])
     exact = [arg.detach().double().requires_grad_() for arg in args]
     expected = attend(*exact)
     tolerance = 3e-2 if dtype == BF16 else 1e-4
     for ours, theirs in zip(
-        (run.outputs, *run.gradients), (expected, *torch.autograd.grad(expected.sum(), exact)), strict=True
+        run.labelled().values(), (expected, *torch.autograd.grad(expected.sum(), exact)), strict=True
     ):
         torch.testing.assert_close(ours.double(), theirs, rtol=tolerance, atol=tolerance)
 
@@ -127,7 +135,7 @@ def test_the_same_call_twice_gives_the_same_and_the_process_is_as_it_was():
 
     x = torch.ones(8, 64)
     on_h100(model, x).findings  # noqa: B018  (imports what is imported once)
-    before = isolation.isolated(lambda: None) or state()
+    before = isolated(lambda: None) or state()
     first, second = on_h100(model, x), on_h100(model, x)
     assert first.completed() == second.completed() and first.kernels and not tk.diff(first, second)
     after = state()

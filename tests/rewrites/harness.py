@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from toolkit._seam import generated
-from toolkit._seam.tuning.programs import GeneratedProgram
+from tests.support import on_target
+from toolkit._seam.inductor import autotuners
 from toolkit.autotune import rewrites
-from toolkit.codegen.isolation import on_target
 from toolkit.emulator.launching import run_generated
 from toolkit.errors import ToolkitWarning
+from toolkit.kernels.generated import generated_kernel
 
 LOOPED = {"triton.persistent_reductions": False}
 POISON = 77
@@ -44,7 +44,7 @@ class Outcome:
     outputs: list
 
 
-load = functools.cache(generated.load)
+load = functools.cache(autotuners.load)
 
 
 def run_all(cases):
@@ -105,7 +105,7 @@ def capture(cases):
         return sources
 
     def note(kernel, args):
-        seen.append((generated.module_source(kernel), generated.name_of(kernel)))
+        seen.append((autotuners.module_source(kernel), autotuners.name_of(kernel)))
 
     return on_target("h100", work, on_launch=note, inputs=[case.args for case in cases.values()])
 
@@ -158,8 +158,7 @@ def _emulate_variant(source, name, config, args):
 
 
 def _launch_variant(source, name, config, args):
-    program = GeneratedProgram(source, name)
-    program.launcher(config, program.compile(config))(*args, stream=_stream())
+    generated_kernel(source, name).launcher(config, torch.cuda.current_device())(*args, stream=_stream())
 
 
 class _Launcher:
@@ -169,7 +168,7 @@ class _Launcher:
         self.run_kernel, self.run_variant = run_kernel, run_variant
 
     def __call__(self, kernel, args):
-        source, name = generated.module_source(kernel), generated.name_of(kernel)
+        source, name = autotuners.module_source(kernel), autotuners.name_of(kernel)
         self.seen[name] = source
         for parameter, arg in zip(kernel.triton_meta["signature"], args, strict=False):
             if parameter.startswith("out_ptr") and parameter not in kernel.mutated_arg_names:

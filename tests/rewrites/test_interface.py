@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.rewrites.harness import LOOPED, Case, capture, load
-from toolkit._seam import binaries, generated
+from toolkit._seam import binaries
+from toolkit._seam.inductor import autotuners
 from toolkit.autotune import rewrites
 from toolkit.autotune.rewrites import Kernel, accesses, index, match, need, symbol, text
 from toolkit.autotune.rewrites.registry import REWRITES
@@ -52,7 +53,7 @@ def own_rewrites():
 def widths(kernel, names, **config):
     """The widths of the loads and of the stores in a variant's PTX."""
     variant = rewrites.rebuild(*kernel, names)
-    compiled = generated.compile_config(load(variant.source, kernel[1]), {**variant.seeds[0], **config})
+    compiled = autotuners.compile_config(load(variant.source, kernel[1]), {**variant.seeds[0], **config})
     found = list(binaries.memory_instructions(binaries.assembly(compiled)))
     return [{access.width_bytes for access in found if access.kind == kind} for kind in ("load", "store")]
 
@@ -206,7 +207,7 @@ def test_the_twin_is_as_exact_as_eager_float64(kernels):
     out = torch.empty_like(x)
     run_generated(twin, (x, out, 9, 2003))
     torch.testing.assert_close(out, x.softmax(-1), rtol=1e-13, atol=0)
-    assert "f64" in generated.compile_config(twin, twin.configs[0]).asm["ptx"]
+    assert "f64" in autotuners.compile_config(twin, twin.configs[0]).asm["ptx"]
 
 
 def test_the_twin_keeps_constants_exact(kernels):

@@ -12,7 +12,7 @@ from typing import Any
 
 import triton
 
-from toolkit._seam.inspect import elf
+from toolkit import elf
 from toolkit.errors import SeamError
 
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from toolkit._seam.tuning.runtime import tensors_in
-from toolkit.autotune import clock, memory
-from toolkit.autotune.closeness import relative_difference
+from toolkit import memory
+from toolkit._seam.tensors import tensors_in
+from toolkit.autotune.measure import clock
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform
+from toolkit.numerics.distances import relative_difference
 from toolkit.records.base import Result
 from toolkit.records.timing import Comparison, Contender
 from toolkit.views import timing as views
@@ -59,7 +60,7 @@ def bench(
 ) -> Bench:
     """Time callables in turns on the same arguments, and compare their outputs with the first one's.
 
-    On a GPU the time is the card's, with L2 flushed unless `cold_l2=False`. On the CPU it is the wall clock's.
+    On a GPU the time is the GPU's, with L2 flushed unless `cold_l2=False`. On the CPU it is the wall clock's.
     `bytes_moved` replaces the count of each argument and output once, as for a gather.
 
     >>> tk.bench({"eager": f, "compiled": torch.compile(f)}, x)
@@ -83,14 +84,14 @@ def bench(
         if on_gpu:
             timer = clock.GpuClock(cold_l2)
             timings, rate = timer.time(calls, rounds, max(host_us)), timer.copy_bytes_per_us()
-            card = torch.cuda.get_device_name()
+            processor = torch.cuda.get_device_name()
         else:
             timings, rate = clock.wall_time(calls, rounds), None
-            card = f"{platform.machine()} CPU, {os.cpu_count()} cores"
+            processor = f"{platform.machine()} CPU, {os.cpu_count()} cores"
     contenders = tuple(map(Contender, map(str, callables), timings, host_us, differences))
     today, method = datetime.date.today().isoformat(), "cuda events" if on_gpu else "wall clock"
     return Bench(
-        Comparison(current_platform(card), today, method, on_gpu and cold_l2, contenders, bytes_moved, rate)  # type: ignore[arg-type]
+        Comparison(current_platform(processor), today, method, on_gpu and cold_l2, contenders, bytes_moved, rate)  # type: ignore[arg-type]
     )
 
 

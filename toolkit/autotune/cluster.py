@@ -2,16 +2,19 @@
 
 import contextlib
 import logging
+import os
+import signal
+import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from toolkit.autotune import compilers
 from toolkit.autotune.executors import Workers
 from toolkit.autotune.jobs import Candidate, Outcome
-from toolkit.autotune.timers import LocalLink, Timer
+from toolkit.autotune.measure import compiling
+from toolkit.autotune.measure.timers import LocalLink, Timer
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform, require
 from toolkit.records.machine import Platform
@@ -21,10 +24,10 @@ _ACTOR_START_S = 90
 
 @dataclass(frozen=True)
 class RayExecutor:
-    """The cluster that Ray is connected to, or the one at `address`; with neither, one started on this machine.
+    """The cluster that Ray is connected to, or the one at `address` or $RAY_ADDRESS; else one started here.
 
-    Compilations are Ray tasks, and run again elsewhere if their node dies. The arguments' card times, helped by up to
-    `gpus` cards of other machines: by default all that are free and of the same model.
+    Compilations are Ray tasks, and run again elsewhere if their node dies. The arguments' GPU times, helped by up to
+    `gpus` GPUs of other machines: by default all that are free and of the same model.
 
     >>> tk.tune(fn, x, executor=RayExecutor("auto"))
     """
@@ -38,15 +41,23 @@ class RayExecutor:
 
         started = not ray.is_initialized()
         if started:
-            embedded = {"address": "local", "include_dashboard": False, "num_gpus": 0}
-            try:
-                ray.init(**({"address": self.address} if self.address else embedded), **_QUIET)
-            except (ConnectionError, ValueError) as error:
-                raise ToolkitError(f"Ray cannot reach {self.address!r}: {error!s:.200} Check the address.") from None
+            _connect(self.address or os.environ.get("RAY_ADDRESS"))
         return _RayWorkers(home, self.gpus, started)
 
 
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+def _connect(address: str | None) -> None:
+    import ray
+
+    cluster = {"address": address} if address else {"address": "local", "include_dashboard": False, "num_gpus": 0}
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(**cluster, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise ToolkitError(f"Ray cannot reach {address!r}: {error!s:.200} Check the address.") from None
+    finally:
+        # Ray replaces the handler, with which a training job saves its checkpoint before it is preempted.
+        if on_terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _build(candidate: Candidate, expected: Platform) -> Outcome:
@@ -54,17 +65,17 @@ def _build(candidate: Candidate, expected: Platform) -> Outcome:
         raise ToolkitError(
             f"A Ray node has torch {here.torch} and Triton {here.triton}. Install the same on all nodes."
         )
-    return compilers.build(candidate, export=True)
+    return compiling.build(candidate, export=True)
 
 
-class _Station:
-    """A Ray actor that owns one card, and keeps a timing process there."""
+class _GpuActor:
+    """A Ray actor that owns one GPU, and keeps a timing worker there."""
 
     def __init__(self) -> None:
         self.link = LocalLink(0)
 
     def platform(self) -> Platform:
-        return current_platform(self.link.call("card")[0].value)
+        return current_platform(self.link.call("gpu_name")[0].value)
 
     def call(self, *request: Any) -> tuple[Outcome, bool]:
         return self.link.call(*request)
@@ -99,17 +110,17 @@ class _RayWorkers:
         self._running: dict[Future[Outcome], Any] = {}
         self._platform = current_platform("" if home is None else torch.cuda.get_device_name(home))
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-        self.timers = [] if home is None else [Timer(LocalLink(home.index)), *self._other_cards(gpus)]
+        self.timers = [] if home is None else [Timer(LocalLink(home.index)), *self._other_gpus(gpus)]
 
-    def _other_cards(self, most: int | None) -> list[Timer]:
-        """Not this machine's: two stations on one card would spoil each other's times."""
+    def _other_gpus(self, most: int | None) -> list[Timer]:
+        """Not this machine's: two workers on one GPU would spoil each other's times."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
-        here, station = ray.util.get_node_ip_address(), ray.remote(num_gpus=1, num_cpus=0)(_Station)
+        here, actor_class = ray.util.get_node_ip_address(), ray.remote(num_gpus=1, num_cpus=0)(_GpuActor)
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] != here]
         places = [node["NodeID"] for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))][:most]
-        actors = [station.options(scheduling_strategy=OnNode(place, soft=False)).remote() for place in places]
+        actors = [actor_class.options(scheduling_strategy=OnNode(place, soft=False)).remote() for place in places]
         answers = [actor.platform.remote() for actor in actors]
         if answers:
             ray.wait(answers, num_returns=len(answers), timeout=_ACTOR_START_S)
@@ -133,7 +144,7 @@ class _RayWorkers:
             if (error := done.exception()) is None:
                 result.set_result(done.result())
             elif isinstance(error, ray.exceptions.WorkerCrashedError):
-                result.set_result(Outcome("compile-error", "the compiler crashed, on each of four tries"))
+                result.set_result(Outcome("compile-error", f"{compiling.COMPILER_CRASHED}, on each of four tries"))
             else:
                 reason = str(error).strip().splitlines()[-1][:300]
                 result.set_exception(ToolkitError(f"Ray could not compile a trial. {reason}"))

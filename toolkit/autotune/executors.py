@@ -1,21 +1,23 @@
-"""Where trials run: on this machine's cores and cards, or on a Ray cluster."""
+"""Where trials run: on this machine's cores and GPUs, or on a Ray cluster."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-from toolkit.autotune.compilers import CompilePool
 from toolkit.autotune.jobs import Candidate, Outcome
-from toolkit.autotune.timers import LocalLink, Timer
+from toolkit.autotune.measure import compiling
+from toolkit.autotune.measure.timers import LocalLink, Timer
 from toolkit.errors import ToolkitError
+from toolkit.kernels import building
+from toolkit.processes import cores
 
 
 class Workers(Protocol):
-    """The workers of one tuning. `timers[0]` is the card on which finalists are ranked."""
+    """The workers of one tuning. `timers[0]` is the GPU on which finalists are ranked."""
 
     slots: int
     timers: list[Timer]
@@ -33,12 +35,12 @@ class Executor(Protocol):
     """What `executor=` takes."""
 
     def start(self, home: torch.device | None) -> Workers:
-        """Workers for a tuning on the card `home`, or for one that only compiles."""
+        """Workers for a tuning on the GPU `home`, or for one that only compiles."""
 
 
 @dataclass(frozen=True)
 class LocalExecutor:
-    """This machine. By default, all of its cores, and all of its cards that are of the same model as the arguments'.
+    """This machine. By default, all of its cores, and all of its GPUs that are of the same model as the arguments'.
 
     >>> tk.tune(fn, x, executor=LocalExecutor(workers=4, gpus=[0]))
     """
@@ -61,17 +63,18 @@ class LocalExecutor:
                 others.remove(home.index)
             model = torch.cuda.get_device_name(home)
             indices = [home.index, *(index for index in others if torch.cuda.get_device_name(index) == model)]
-        return _LocalWorkers(self.workers or len(os.sched_getaffinity(0)), indices)
+        return LocalWorkers(self.workers or cores(), [Timer(LocalLink(index)) for index in indices])
 
 
-class _LocalWorkers:
-    def __init__(self, slots: int, indices: list[int]) -> None:
-        self.slots = slots
-        self.timers = [Timer(LocalLink(index)) for index in indices]
-        self._pool = CompilePool(slots)
+class LocalWorkers:
+    """Compiles in this machine's build pool."""
+
+    def __init__(self, slots: int, timers: list[Timer]) -> None:
+        self.slots, self.timers = slots, timers
+        self._pool = building.BuildPool(slots)
 
     def compile(self, candidate: Candidate) -> "Future[Outcome]":
-        return self._pool.submit(candidate)
+        return self._pool.submit(partial(compiling.build, candidate), _failed_build)
 
     def stop_compiling(self) -> None:
         self._pool.close()
@@ -80,6 +83,12 @@ class _LocalWorkers:
         self._pool.close()
         for timer in self.timers:
             timer.close()
+
+
+def _failed_build(error: ToolkitError) -> Outcome:
+    if getattr(error, "timed_out", False):
+        return Outcome("timeout", f"still compiling after {building.TIMEOUT_S} s")
+    return Outcome("compile-error", compiling.COMPILER_CRASHED)
 
 
 def lookup(executor: Any) -> Executor:

@@ -3,23 +3,21 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.multiprocessing import reductions
 
-from toolkit.autotune import memory
+from toolkit import memory
 from toolkit.records.tuning import DEFAULT, Config, Status
 
 
 class Program(Protocol):
     """A kernel that can be pickled, compiled with no GPU, and launched."""
 
-    needs_inductor: ClassVar[bool]
-
     def compile(self, config: Config) -> Any: ...
 
-    def launcher(self, config: Config, compiled: Any) -> Callable[..., object]: ...
+    def launcher(self, config: Config, device: int) -> Callable[..., object]: ...
 
 
 # What compiles each trial again, by kernel key, variant and the config's identity.
@@ -78,7 +76,7 @@ def flat(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A storage's bytes as a launch found them. `live` is the user's own memory, lent if the card is short of room."""
+    """A storage's bytes as a launch found them. `live` is the user's own memory, lent if the GPU is short of room."""
 
     content: Any
     live: Any = None
@@ -108,9 +106,9 @@ class Job:
         return [arg for arg in self.args if isinstance(arg, View)]
 
     def for_process(self, device: torch.device | None) -> "Job":
-        """A job that can be pickled. Memory on the process's own card goes as a handle, and the rest as bytes."""
+        """A job that can be pickled. Memory on the process's own GPU goes as a handle, and the rest as bytes."""
         size = sum(buffer.content.numel() for buffer in self.buffers)
-        short = device is not None and device.type == "cuda" and memory.free_bytes(device) < size + memory.WORKER_BYTES
+        short = device is not None and memory.free_bytes(device) < size + memory.WORKER_BYTES
 
         def sent(buffer: Buffer) -> Buffer:
             content = buffer.content
@@ -122,7 +120,7 @@ class Job:
 
 
 class _Handle:
-    """Unpickles as the same memory on the card."""
+    """Unpickles as the same memory on the GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor

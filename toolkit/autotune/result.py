@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from toolkit.autotune import replay, strategies
+from toolkit.autotune import strategies
+from toolkit.autotune.search import replay
 from toolkit.autotune.settings import check_trials
 from toolkit.autotune.space import identity
 from toolkit.errors import ToolkitError
@@ -66,19 +67,19 @@ class Tuning(Result[TuningRecord]):
     def apply(self, fn: Any, options: Mapping[str, Any] | None = None) -> Any:
         """`fn` with the winners pinned, and no search. Its `.pinned()` reports which kernels they were.
 
-        On another card or torch, and for kernels that the tuning does not know, it warns and uses the defaults.
+        On another GPU or torch, and for kernels that the tuning does not know, it warns and uses the defaults.
 
         >>> fast = tk.load("rms.json").apply(fn)
         """
-        from toolkit._seam.tuning.handwritten import is_kernel
-        from toolkit.autotune import pinned_kernels, pinning
+        from toolkit._seam.triton.jit import is_kernel
+        from toolkit.autotune import applying, applying_handwritten
 
         self._check_timed()
         if self.record.subject == "kernel":
-            return pinned_kernels.apply(self.record, fn)
+            return applying_handwritten.apply(self.record, fn)
         if is_kernel(fn) or not callable(fn):
             raise ToolkitError(f"This is a tuning of the function {self.record.name:.60}. Apply it to that function.")
-        return pinning.apply(self.record, fn, options)
+        return applying.apply(self.record, fn, options)
 
     def binary(self, kernel: KernelTuning, trial: Trial | Finalist) -> Any:
         """Triton's CompiledKernel for one trial. None if that did not compile, or the tuning was loaded.
@@ -118,5 +119,5 @@ class Tuning(Result[TuningRecord]):
     def _check_timed(self) -> None:
         if self.record.basis == "compiled":
             raise ToolkitError(
-                "This tuning was compiled for a target, so nothing was timed and nothing won. Tune on a card."
+                "This tuning was compiled for a target, so nothing was timed and nothing won. Tune on a GPU."
             )

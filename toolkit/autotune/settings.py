@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from toolkit.autotune.space import Constraint
 from toolkit.autotune.strategies import StrategyFactory
 from toolkit.errors import ToolkitError
+from toolkit.numerics.closeness import APPROXIMATION_ERROR
 from toolkit.records.target import Target
 from toolkit.records.tuning import Config
 
 if TYPE_CHECKING:  # it imports Triton, which reading a saved tuning must not need
     from toolkit.autotune.executors import Executor
-
-DEFAULT_SLACK = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Settings:
     constraints: Sequence[Constraint]
     grid: Any
     reference: Callable[..., Any] | None
-    backward: bool
     dynamic: bool | None
     options: Mapping[str, Any]
     variants: bool
@@ -64,7 +62,7 @@ class Settings:
     @property
     def slack(self) -> float:
         """The relative error that an approximate variant may add."""
-        return DEFAULT_SLACK if self.approximate is True else float(self.approximate)
+        return APPROXIMATION_ERROR if self.approximate is True else float(self.approximate)
 
 
 def check_positive(name: str, value: Any, may_be_infinite: bool = False) -> None:

@@ -146,7 +146,7 @@ def lookup(strategy: Any) -> tuple[str, StrategyFactory]:
     return strategy, STRATEGIES[strategy]
 
 
-class Explorer:
+class Sampler:
     """One strategy at work on one space: the required configs first, none twice, and at most `limit` in all."""
 
     def __init__(self, space: Space, factory: StrategyFactory, seed: int, limit: int | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,8 @@ def tune(
     executor: Any = None,
     target: Any = None,
     progress: bool = True,
-    **kwargs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    **more: Any,
 ) -> Any:
     """Find the fastest correct launch of every kernel of a function or module, or of one `@triton.jit` kernel.
 
@@ -53,13 +55,14 @@ def tune(
     The check: `tolerance` between two configs' outputs, and `timeout_s` for one launch.
     The place: trials persist in `store`, and run on `executor`. With `target`, they are compiled and not run.
 
-    Other keywords go to `fn`. Returns a Tuning, or a Sweep. The arguments are as they were afterwards.
+    `kwargs` and other keywords go to `fn`. Returns a Tuning, or a Sweep. The arguments are as they were afterwards.
     """
     machine.require("tk.tune", "torch", "triton")
-    from toolkit._seam.inspect.compiling import check_options
+    from toolkit._seam.inductor.backend import check_options
     from toolkit.autotune import executors, strategies
     from toolkit.autotune import sweep as sweeping
     from toolkit.autotune.settings import Settings
+    from toolkit.compiler.call import Call
 
     if not callable(fn) and not hasattr(fn, "run"):
         raise ToolkitError(f"tk.tune takes a function, a module or a @triton.jit kernel, not a {type(fn).__name__}.")
@@ -76,7 +79,6 @@ def tune(
         constraints=constraints if isinstance(constraints, (list, tuple)) else [constraints],  # type: ignore[list-item]
         grid=grid,
         reference=reference,
-        backward=backward,
         dynamic=dynamic,
         options=check_options(options),
         variants=variants,
@@ -88,17 +90,18 @@ def tune(
         target=None if target is None else targets.lookup(target),
         progress=progress,
     )
-    tune_one = partial(_tune_one, fn, kwargs)
+    tune_one = partial(_tune_one, Call.of(fn, (), kwargs, more, backward))
     return tune_one(args, settings) if sweep is None else sweeping.run(sweep, settings, tune_one)
 
 
-def _tune_one(fn: Any, kwargs: dict[str, Any], args: Sequence[Any], settings: Any) -> Any:
-    from toolkit._seam.tuning.handwritten import is_kernel
-    from toolkit.autotune import functions, kernels
+def _tune_one(call: Any, args: Sequence[Any], settings: Any) -> Any:
+    from toolkit._seam.triton.jit import is_kernel
+    from toolkit.autotune import functions, handwritten
 
-    tuning = (kernels.tune_kernel if is_kernel(fn) else functions.tune_function)(fn, args, kwargs, settings)
+    tune_call = handwritten.tune_kernel if is_kernel(call.fn) else functions.tune_function
+    tuning = tune_call(replace(call, args=tuple(args)), settings)
     record = tuning.record
-    if is_kernel(fn) and record.basis == "measured" and record.ended != "interrupt" and tuning.best is None:
+    if is_kernel(call.fn) and record.basis == "measured" and record.ended != "interrupt" and tuning.best is None:
         warnings.warn(f"No config of {record.name} passed. .trials has the reasons.", ToolkitWarning, stacklevel=3)
     for note in record.notes:
         warnings.warn(note, ToolkitWarning, stacklevel=3)

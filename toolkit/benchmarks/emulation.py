@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import toolkit as tk
 from toolkit import ops
-from toolkit.codegen.isolation import run_for_target
 from toolkit.library import tanh_approx
 from toolkit.records.benchmark import Figures
+from toolkit.records.target import TARGETS
 
 NEEDS_GPU = False
 
@@ -25,7 +25,12 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, Figures]:
 
 def _million(fn: Callable[..., torch.Tensor], reference: Callable[..., torch.Tensor], dtype: torch.dtype) -> Figures:
     """The whole call, which generates the kernel anew, and the kernel's share of it."""
+    from toolkit.compiler.call import Call
+    from toolkit.compiler.compiling import compile
+    from toolkit.compiler.places import FakeGpu
+    from toolkit.compiler.plan import Plan
     from toolkit.emulator.launching import run_generated
+    from toolkit.emulator.observer import Launches
 
     x, y = torch.randn(2, 1 << 20, generator=torch.Generator().manual_seed(0)).to(dtype)
     tk.emulate(fn, x[:64], y[:64])  # the first call of a process imports Inductor
@@ -36,7 +41,12 @@ def _million(fn: Callable[..., torch.Tensor], reference: Callable[..., torch.Ten
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
         seconds.append(_timed(lambda: run_generated(kernel, args))[1]["wall_s"])
 
-    (kernel_s,) = run_for_target(fn, (x, y), "h100", on_launch, finish=lambda run: seconds)
+    def run(compiled: Callable[..., Any]) -> list[Any]:
+        compiled(x, y)
+        return seconds
+
+    launches = Launches(on_launch, by_hand=lambda launch: None)
+    (kernel_s,) = compile(Call(fn, (x, y)), Plan(dynamic=False), FakeGpu(TARGETS["h100"]), [launches], run)
     return {**figures, "kernel_s": kernel_s, "target_s": 3}
 
 

@@ -1,21 +1,33 @@
 """One workload under eager PyTorch, torch.compile and the tuner: from cold caches, checked, then timed in turns."""
 
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 import toolkit as tk
-from toolkit._seam.tuning.runtime import cold_caches, tensors_in
+from toolkit._seam.inspect import pretend
+from toolkit._seam.tensors import tensors_in
 from toolkit.autotune.benching import distinct_bytes
-from toolkit.autotune.closeness import relative_difference
 from toolkit.benchmarks import liger
 from toolkit.benchmarks.workloads import BYTES_READ, Workload
+from toolkit.numerics.distances import relative_difference
 from toolkit.records.benchmark import Figures
 
 COMPILE_MODES = {"default": "default", "max_autotune": "max-autotune-no-cudagraphs"}
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder that lasts as long as the process, as compiled functions read their files late."""
+    return tempfile.TemporaryDirectory(prefix="toolkit-cold-", ignore_cleanup_errors=True)
+
+
+def cold_caches() -> Any:
+    return pretend.cold_caches(_scratch().name)
 
 
 def from_cold(make: Callable[[], Any], args: Sequence[Any]) -> tuple[Any, float]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import toolkit as tk
-from toolkit.autotune.closeness import relative_difference
 from toolkit.benchmarks import liger
 from toolkit.benchmarks.models import Decoder, ResNet
+from toolkit.numerics.distances import relative_difference
 from toolkit.records.benchmark import Figures
 
 NEEDS_GPU = True

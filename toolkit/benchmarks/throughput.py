@@ -8,12 +8,11 @@ import triton
 import triton.language as tl
 
 import toolkit as tk
-from toolkit._seam.tuning.runtime import cold_caches
-from toolkit.autotune.closeness import relative_difference
-from toolkit.autotune.processes import STANDBY
+from toolkit.autotune.measure.timers import end_idle_workers
 from toolkit.autotune.space import product
-from toolkit.benchmarks.rivals import from_cold
+from toolkit.benchmarks.rivals import cold_caches, from_cold
 from toolkit.benchmarks.workloads import WORKLOADS
+from toolkit.numerics.distances import relative_difference
 from toolkit.records.benchmark import Figures
 
 NEEDS_GPU = True
@@ -55,7 +54,7 @@ def matmul() -> Figures:
     a, b, out = torch.randn(3, _SIZE, _SIZE, device="cuda", dtype=torch.bfloat16).unbind()
     args = (a.clone(), b.clone(), out.clone(), _SIZE)
     configs = [triton.Config(blocks, **options) for blocks in product(_BLOCKS) for options in product(_OPTIONS)]
-    STANDBY.clear()
+    end_idle_workers()
     ours, our_s = from_cold(lambda: _exhaust(square_matmul, *args, grid=_grid, space=configs).compiled, args)
     if not (error := relative_difference([args[2]], [a.double() @ b.double()])) < 2**-8:
         raise AssertionError(f"the winner lies {error:.2g} from float64")
@@ -73,7 +72,7 @@ def matmul() -> Figures:
 
 def generated() -> Figures:
     """Every launch config of a row reduction, a tiled pointwise kernel and a split reduction, one after another."""
-    STANDBY.clear()
+    end_idle_workers()
     checked, search_s, start = 0, 0.0, time.perf_counter()
     for name in ("rms_norm", "transpose_add", "column_sum"):
         fn, args = WORKLOADS[name]("cuda")

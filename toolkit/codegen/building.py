@@ -1,12 +1,12 @@
-"""Compiling recorded kernels to binaries, on all cores, in children: Triton's compiler can abort."""
+"""The binaries of recorded kernels, from the build pool."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from toolkit.codegen import line_maps
-from toolkit.codegen.children import isolated_map
 from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.records.kernel import STAGES, Binary, KernelRecord, Width
 from toolkit.records.target import Target
@@ -29,52 +29,61 @@ def source_lines(kernel: KernelRecord, stage: str, text: str) -> list[int | None
 
 def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | ToolkitError]:
     """Each kernel's binary for its `config`. This executes `kernel.module`, so it is never given a loaded record."""
-    from toolkit._seam import binaries, generated
-    from toolkit._seam.configs import config_dict
-    from toolkit._seam.inspect import gluon, kernel_records, patching, pretend
-
-    def compile_one(kernel: KernelRecord) -> Built:
-        pretend.use_private_caches(patching.Patches(), "inductor")
-        loaded = generated.load(kernel.module, kernel.function)
-        # A record keeps a setting such as a dtype as text. The module has the object.
-        same = (config for config in loaded.configs if kernel_records.settings(config) == kernel.config)
-        config = next(same, {**config_dict(loaded.configs[0]), **kernel.config})
-        compiled = gluon.compile_config(loaded, config)
-        used = binaries.resources(compiled)
-        stages = {name: line_maps.without_paths(compiled.asm[name]) for name in STAGES if name in compiled.asm}
-        stage = "amdgcn" if target.is_amd else "ptx"
-        lines = source_lines(kernel, stage, stages[stage])
-        found = Counter((lines[i.line], i.kind, i.width_bytes) for i in binaries.memory_instructions(stages[stage]))
-        binary = Binary(
-            used.registers,
-            used.spills,
-            used.stack_bytes,
-            used.shared_bytes,
-            used.warps,
-            target.occupancy(used.registers, used.shared_bytes, used.warps),
-            tuple(Width(*key, count) for key, count in found.items()),
-            stages,
-        )
-        return Built(
-            binary,
-            None if target.is_amd else binaries.Cubin.of(compiled),
-            kernel_records.grid_for(loaded, config, kernel.sizes),
-        )
+    from toolkit._seam.inspect import pretend
+    from toolkit.kernels.building import build_all
 
     def key(kernel: KernelRecord) -> str:
         return f"{kernel.module}{kernel.config}{kernel.sizes}"
 
     pretend.warm_up()
     distinct = {key(kernel): kernel for kernel in kernels}
-    built = dict(zip(distinct, isolated_map(compile_one, list(distinct.values())), strict=True))
+    built = dict(
+        zip(distinct, build_all([partial(_build, kernel, target) for kernel in distinct.values()]), strict=True)
+    )
     for name, kernel in distinct.items():
         if isinstance(error := built[name], ToolkitError) and (floats := _python_floats(kernel)):
             module = kernel.module
             for argument in floats:
                 module = module.replace(f"{argument!r}: 'fp64'", f"{argument!r}: 'fp32'")
-            if isinstance(isolated_map(compile_one, [replace(kernel, module=module)])[0], Built):
+            if isinstance(build_all([partial(_build, replace(kernel, module=module), target)])[0], Built):
                 error.args = (f"{fp64_cause(floats)}\n{error}",)
     return [built[key(kernel)] for kernel in kernels]
+
+
+def _build(kernel: KernelRecord, target: Target) -> Built:
+    """In a worker."""
+    from toolkit._seam import binaries, patching
+    from toolkit._seam.inductor import autotuners
+    from toolkit._seam.inspect import pretend
+    from toolkit._seam.triton.configs import config_dict
+    from toolkit.codegen import kernel_records
+
+    pretend.use_private_caches(patching.Patches(), "inductor")
+    loaded = autotuners.load(kernel.module, kernel.function)
+    # A record keeps a setting such as a dtype as text. The module has the object.
+    same = (config for config in loaded.configs if kernel_records.settings(config) == kernel.config)
+    config = next(same, {**config_dict(loaded.configs[0]), **kernel.config})
+    compiled = autotuners.compile_config(loaded, config)
+    used = binaries.resources(compiled)
+    stages = {name: line_maps.without_paths(compiled.asm[name]) for name in STAGES if name in compiled.asm}
+    stage = "amdgcn" if target.is_amd else "ptx"
+    lines = source_lines(kernel, stage, stages[stage])
+    found = Counter((lines[i.line], i.kind, i.width_bytes) for i in binaries.memory_instructions(stages[stage]))
+    binary = Binary(
+        used.registers,
+        used.spills,
+        used.stack_bytes,
+        used.shared_bytes,
+        used.warps,
+        target.occupancy(used.registers, used.shared_bytes, used.warps),
+        tuple(Width(*key, count) for key, count in found.items()),
+        stages,
+    )
+    return Built(
+        binary,
+        None if target.is_amd else binaries.Cubin.of(compiled),
+        kernel_records.grid_for(loaded, config, kernel.sizes),
+    )
 
 
 def _python_floats(kernel: KernelRecord) -> list[str]:
@@ -85,8 +94,10 @@ def _python_floats(kernel: KernelRecord) -> list[str]:
 
 def disassemble(cubins: Sequence[Any]) -> list[str]:
     """The SASS of each binary, on all cores."""
+    from toolkit.kernels.building import build_all
+
     distinct = {cubin.image: cubin for cubin in cubins}
-    texts = dict(zip(distinct, isolated_map(lambda cubin: cubin.disassemble(), list(distinct.values())), strict=True))
+    texts = dict(zip(distinct, build_all([cubin.disassemble for cubin in distinct.values()]), strict=True))
     if error := next((text for text in texts.values() if isinstance(text, ToolkitError)), None):
         raise error
     return [line_maps.without_paths(str(texts[cubin.image])) for cubin in cubins]

@@ -1,18 +1,24 @@
 """`tk.inspect`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from toolkit import machine
-from toolkit._seam.inspect import compiling
-from toolkit.codegen import failures, isolation
 from toolkit.codegen.compilation import Compilation, Graph
+from toolkit.compiler.call import Call, backward_nodes, differentiable, run_backward
+from toolkit.compiler.plan import Plan
 from toolkit.errors import ToolkitError
+from toolkit.processes.failures import CompileFailed, shorten
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.target import Target, lookup
+
+if TYPE_CHECKING:  # these need Triton, which reading a saved compilation must not
+    from toolkit.compiler.places import Where
 
 
 def inspect(
@@ -23,23 +29,37 @@ def inspect(
     backward: bool = False,
     dynamic: bool | None = False,
     options: Mapping[str, Any] | None = None,
-    **kwargs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    **more: Any,
 ) -> Compilation:
-    """Everything that `fn(*args, **kwargs)` compiles to: graphs, kernels, binaries and findings.
+    """Everything that a call of `fn` compiles to: graphs, kernels, binaries and findings.
 
-    `target` names or describes a card, which need not be here, or is "cpu"; None is the arguments' own device.
+    `target` names or describes a GPU, which need not be here, or is "cpu"; None is the arguments' own device.
     `options` are Inductor's, and may hold "mode". `fn` is a function, a module, one that is compiled already, or a
-    `@triton.jit` kernel with `grid=` and its constants as keywords. Tensors and caches are left as they were.
+    `@triton.jit` kernel with `grid=` and its constants as keywords. `kwargs` and other keywords go to `fn`.
+    Tensors and caches are left as they were.
 
     >>> c = tk.inspect(lambda x: x.softmax(-1), torch.randn(64, 4096), target="h100")
     >>> c.kernels[0].ptx.grep("ld.global")
     """
-    if not callable(fn) and not compiling.is_triton_kernel(fn):
+    machine.require("tk.inspect", "torch", "triton", "compiler")
+    from toolkit._seam.triton.jit import is_kernel
+    from toolkit.compiler.callables import name_of
+
+    call = Call.of(fn, args, kwargs, more, backward)
+    if is_kernel(fn):
+        if backward or options or "grid" not in call.kwargs:
+            raise ToolkitError(
+                "A Triton kernel needs grid=, and takes no backward or options: inspect(k, x, grid=(8,))."
+            )
+        call = replace(call, fn=partial(_launch, fn), needs_compiling=False)
+    elif not callable(fn):
         raise ToolkitError(f"inspect needs a function, a module or a Triton kernel, not a {type(fn).__name__}.")
-    call = _Call(fn, args, kwargs, backward, dynamic, compiling.check_options(options))
-    if call.is_kernel and (backward or options or "grid" not in kwargs):
-        raise ToolkitError("A Triton kernel needs grid=, and takes no backward or options: inspect(k, x, grid=(8,)).")
-    return call.inspect(target)
+    return _Inspection(call, name_of(fn), options, dynamic, is_kernel=is_kernel(fn)).on(target)
+
+
+def _launch(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    kernel.run(*args, warmup=False, **kwargs)
 
 
 def inspect_block(
@@ -54,89 +74,96 @@ def inspect_block(
 
     With no target it runs for real in this process, and its effects stay. With one it runs in a child.
     """
-    return _Call(run, (inputs,), {}, backward, False, compiling.check_options(options), name).inspect(target)
+    machine.require("tk.inspect", "torch", "triton", "compiler")
+    call = Call(lambda inputs: run(), (inputs,), backward=backward, needs_compiling=False)
+    return _Inspection(call, name, options, dynamic=False, is_block=True).on(target)
 
 
 @dataclass(frozen=True)
-class _Call:
-    """`block` names code that is run as it is, with no torch.compile around it."""
+class _Inspection:
+    """One call to inspect, for any target."""
 
-    fn: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    backward: bool
+    call: Call
+    name: str
+    options: Mapping[str, Any] | None
     dynamic: bool | None
-    options: dict[str, Any]
-    block: str | None = None
+    is_kernel: bool = False
+    is_block: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.backward, bool) or not isinstance(self.dynamic, (bool, type(None))):
+        if not isinstance(self.call.backward, bool) or not isinstance(self.dynamic, (bool, type(None))):
             raise ToolkitError("backward is True or False, and dynamic is True, False or None.")
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return compiling.tensors_with_state(self.fn, self.args, self.kwargs)
+    def on(self, target: Any) -> Compilation:
+        return Compilation(self.record(self._place(target)), again=self.on)
 
-    @property
-    def is_kernel(self) -> bool:
-        return compiling.is_triton_kernel(self.fn)
+    def _place(self, target: Any) -> "Where":
+        from toolkit.compiler.places import Cpu, FakeGpu, OwnDevice
 
-    def __call__(self, patches: Any) -> Any:
-        if self.block is not None:
-            compiling.lay_over(patches, self.options)
-            return self.fn()
-        if self.is_kernel:
-            return self.fn.run(*self.args, warmup=False, **self.kwargs)
-        return compiling.compiled(patches, self.fn, self.dynamic, self.options)(*self.args, **self.kwargs)
-
-    def inspect(self, target: Any) -> Compilation:
-        machine.require("tk.inspect", "torch", "triton", "compiler")
-        return Compilation(self._capture(target), again=self.inspect)
-
-    def _capture(self, target: Any) -> CompilationRecord:
-        devices = {tensor.device for tensor in self.tensors}
+        devices = {tensor.device for tensor in self.call.tensors}
         kinds = {device.type for device in devices}
         if foreign := kinds - {"cpu", "cuda", "meta"}:
             raise ToolkitError(f"inspect takes CPU, CUDA and meta tensors, not {min(foreign)}. Move them to one.")
-        own_card = next((device for device in sorted(devices, key=str) if device.type == "cuda"), None)
+        own_gpu = next((device for device in sorted(devices, key=str) if device.type == "cuda"), None)
         if isinstance(target, str) and target.lower() == "cpu":
-            if own_card or self.is_kernel:
-                raise ToolkitError('target="cpu" generates C++ from CPU or meta tensors. Move them, or name a card.')
-            return _for_cpu(self, "meta" in kinds)
+            if own_gpu or self.is_kernel:
+                raise ToolkitError('target="cpu" generates C++ from CPU or meta tensors. Move them, or name a GPU.')
+            return Cpu(torch.get_num_threads())
         if target is not None:
-            return _for_target(self, lookup(target))
-        if self.block is None and (self.is_kernel or "meta" in kinds):
-            machine.require("With no target=, this call", "gpu", otherwise='Name a card: target="h100".')
-            return _for_target(self, machine.target_of(own_card))
-        if own_card or (torch.cuda.is_initialized() and not devices):
-            return _in_this_process(self, own_card or torch.device("cuda", torch.cuda.current_device()))
-        return _for_cpu(self, from_meta=False) if self.block is None else _in_this_process(self, torch.device("cpu"))
+            return FakeGpu(lookup(target))
+        if not self.is_block and (self.is_kernel or "meta" in kinds):
+            machine.require("With no target=, this call", "gpu", otherwise='Name a GPU: target="h100".')
+            return FakeGpu(machine.target_of(own_gpu))
+        if own_gpu or (torch.cuda.is_initialized() and not devices):
+            return OwnDevice(own_gpu or torch.device("cuda", torch.cuda.current_device()), undo=not self.is_block)
+        return OwnDevice(torch.device("cpu"), undo=False) if self.is_block else Cpu(torch.get_num_threads())
 
-    def run(self, capture: Any, patches: Any, finish: Callable[..., None]) -> None:
-        """Make the call, then `finish` its backward pass. An error keeps the graphs up to that point."""
-        try:
-            finish(capture, self(patches), self.tensors, self.backward)
-        except Exception as error:
-            short = failures.shorten(error)
-            if isinstance(short, failures.CompileFailed):
-                short.keep([Graph(graph, []) for graph in capture.graphs_so_far()])
-            raise short from None
+    def record(self, where: "Where") -> CompilationRecord:
+        from toolkit.codegen.recording import Recorder
+        from toolkit.compiler.compiling import compile, plan_for_tool
+        from toolkit.compiler.places import InChild
 
-    def record(self, capture: Any, target: Target | None) -> CompilationRecord:
-        graphs, kernels = capture.records(self.backward)
+        call, plan = self.call, plan_for_tool(self.call.fn, self.options, self.dynamic)
+        recorder = Recorder(runs_kernels=not isinstance(where, InChild), backward=call.backward)
+
+        def run(compiled: Any) -> CompilationRecord:
+            try:
+                self._finish_backward(compiled(*call.args, **call.kwargs), recorder.capture)
+            except Exception as error:
+                if isinstance(short := shorten(error), CompileFailed):
+                    short.keep([Graph(graph, []) for graph in recorder.capture.graphs_so_far()])
+                raise short from None
+            return self._record(recorder.capture, plan, _target_of(where, recorder.capture))
+
+        return compile(call, plan, where, [recorder], run)
+
+    def _finish_backward(self, outputs: Any, capture: Any) -> None:
+        """A training step has called `.backward()` itself, and a child has compiled its backward graphs already."""
+        if not self.call.backward or any(draft.ran and draft.direction == "backward" for draft in capture.graphs):
+            return
+        nodes = backward_nodes(differentiable(outputs), self.call.tensors)
+        # Only an autograd.Function outside those graphs can launch anything more.
+        custom = any("CompiledFunction" not in node.name() and isinstance(node, BackwardCFunction) for node in nodes)
+        if capture.on_card or custom:
+            run_backward(outputs, self.call.tensors)
+
+    def _record(self, capture: Any, plan: Plan, target: Target | None) -> CompilationRecord:
+        from toolkit.compiler.callables import name_of
+
+        graphs, kernels = capture.records(self.call.backward)
         if not graphs and not kernels and not capture.breaks:
             raise ToolkitError(
                 "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
                 "or torch.compile is disabled. Pass a function that works on its tensor arguments."
             )
-        settings = {"backward": self.backward, "dynamic": self.dynamic, **self.options}
+        settings = {"backward": self.call.backward, "dynamic": self.dynamic, **plan.options}
         return CompilationRecord(
-            self.block or _name_of(self.fn),
+            self.name,
             machine.current_platform(target.name if target else "CPU"),
             target,
             capture.on_card,
             {
-                key: str(v) if isinstance(v, (int, float, str, dict, type(None))) else _name_of(v)
+                key: str(v) if isinstance(v, (int, float, str, dict, type(None))) else name_of(v)
                 for key, v in settings.items()
             },
             graphs,
@@ -146,45 +173,10 @@ class _Call:
         )
 
 
-def _name_of(fn: Any) -> str:
-    fn = getattr(fn, "_orig_mod", None) or getattr(fn, "base_fn", None) or getattr(fn, "func", fn)
-    return str(getattr(fn, "__name__", type(fn).__name__))
-
-
-def _for_target(call: _Call, target: Target) -> CompilationRecord:
-    from toolkit._seam.inspect import host, sessions
-
-    def work() -> CompilationRecord:
-        capture, patches = sessions.capture_unrun(host.active(), call.backward)
-        call.run(capture, patches, sessions.finish_unrun)
-        return call.record(capture, target)
-
-    return isolation.on_target(target, work, inputs=call.tensors)
-
-
-def _for_cpu(call: _Call, from_meta: bool) -> CompilationRecord:
-    from toolkit._seam.inspect import patching, pretend, sessions
-
-    threads = torch.get_num_threads()
-    pretend.warm_up()
-
-    def work() -> CompilationRecord:
-        with sessions.prepare_cpu(patching.Patches(), threads, from_meta) as host:
-            capture, patches = sessions.capture_unrun(host, call.backward)
-            call.run(capture, patches, sessions.finish_unrun)
-            return call.record(capture, None)
-
-    return isolation.isolated(work)
-
-
-def _in_this_process(call: _Call, device: torch.device) -> CompilationRecord:
-    from toolkit._seam.inspect import sessions
-
-    try:
-        with sessions.capturing_on_card(device, undo=call.block is None) as (capture, patches):
-            call.run(capture, patches, sessions.finish_on_card)
-            if device.type == "cuda":
-                return call.record(capture, machine.target_of(device))
-            return call.record(capture, machine.target_of() if capture.has_triton else None)
-    except Exception as error:
-        raise failures.shorten(error) from None
+def _target_of(where: Any, capture: Any) -> Target | None:
+    """The GPU that the kernels are for. A block on CPU tensors may still have launched some on this machine's."""
+    if not capture.on_card:
+        return getattr(where, "target", None)
+    if where.device.type == "cuda":
+        return machine.target_of(where.device)
+    return machine.target_of() if capture.has_triton else None

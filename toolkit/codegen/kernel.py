@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from toolkit.codegen import building, findings, script
-from toolkit.codegen.failures import CompileFailed
 from toolkit.errors import FileError, ToolkitError
+from toolkit.processes.failures import CompileFailed
 from toolkit.records.base import Result
 from toolkit.records.code import Code
 from toolkit.records.kernel import STAGES, Binary, Finding, KernelRecord

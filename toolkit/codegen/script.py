@@ -4,6 +4,7 @@ import ast
 import re
 
 from toolkit.errors import ToolkitError
+from toolkit.kernels.source import KernelSource
 from toolkit.records.kernel import KernelRecord
 
 _DTYPES = {
@@ -42,13 +43,12 @@ def standalone(kernel: KernelRecord) -> str:
         raise ToolkitError(f"{kernel.name} is C++. Only a Triton kernel exports as a script; its .source has the code.")
     if kernel.grid is None:
         raise ToolkitError(f"The grid of {kernel.name} is not known for this config. Inspect it with that config.")
-    tree, lines = ast.parse(kernel.module), kernel.module.split("\n")
-    function = next(n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name == kernel.function)
-    decorator = function.decorator_list[0]
+    source, lines = KernelSource(kernel.module, kernel.function), kernel.module.split("\n")
+    decorator = source.decorator
     del lines[decorator.lineno - 1 : decorator.end_lineno]
     unused = re.compile(r"triton_helpers\.set_driver_to_gpu\(\)|from torch\._inductor\.runtime\.hints import")
     body = "\n".join(line for line in lines if not unused.match(line)).replace(", triton_heuristics", "")
-    constants = _constants(decorator)
+    constants = source.constants
     values = [
         f"        {a.name!r}: {_value(kernel, a.name, constants)},"
         for a in kernel.arguments
@@ -57,17 +57,6 @@ def standalone(kernel: KernelRecord) -> str:
     config = {**kernel.config, **({"launch_cooperative_grid": True} if "cooperative" in kernel.kind else {})}
     main = _MAIN.format(grid=kernel.grid, config=config, arguments="\n".join(values), function=kernel.function)
     return f"import torch\n{body.strip()}\n\n{main}"
-
-
-def _constants(decorator: ast.expr) -> dict[str, str]:
-    """The text of each value in the decorator's `triton_meta["constants"]`."""
-
-    def entries(node: ast.AST | None) -> dict[str, ast.expr]:
-        pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
-        return {str(key.value): value for key, value in pairs if isinstance(key, ast.Constant)}
-
-    meta = next((k.value for k in getattr(decorator, "keywords", ()) if k.arg == "triton_meta"), None)
-    return {name: ast.unparse(value) for name, value in entries(entries(meta).get("constants")).items()}
 
 
 def _value(kernel: KernelRecord, name: str, constants: dict[str, str]) -> str:

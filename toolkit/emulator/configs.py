@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from toolkit._seam import generated
-from toolkit._seam.configs import CONFIG_OPTIONS, config_dict
+from toolkit._seam.inductor import autotuners
+from toolkit._seam.triton.configs import CONFIG_OPTIONS, config_dict
 from toolkit.errors import ToolkitError
 
 Choice: TypeAlias = int | Mapping[str, Any] | Callable[[str, list[dict[str, Any]]], Mapping[str, Any]] | None
@@ -23,7 +23,7 @@ class Configs:
         self.offered: dict[str, None] = {}
 
     def of(self, kernel: Any) -> dict[str, Any]:
-        name, candidates = generated.name_of(kernel), [config_dict(config) for config in kernel.configs]
+        name, candidates = autotuners.name_of(kernel), [config_dict(config) for config in kernel.configs]
         known = {*candidates[0], *CONFIG_OPTIONS}
         self.offered |= dict.fromkeys([*candidates[0], name])
         if self.choice is None or isinstance(self.choice, int):

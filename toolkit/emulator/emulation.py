@@ -1,21 +1,23 @@
-"""`tk.emulate`: a function's GPU kernels, generated for a card and run on the CPU."""
+"""`tk.emulate`: a function's GPU kernels, generated for a target and run on the CPU."""
 
 import contextlib
 import gc
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from toolkit import machine
-from toolkit._seam.interpreter import trees
-from toolkit.codegen.isolation import on_target
-from toolkit.emulator import state, transport
+from toolkit._seam import tensors as trees
+from toolkit.compiler.call import Call, gradient_leaves, tensors_with_state
+from toolkit.compiler.plan import Plan
+from toolkit.emulator import state
 from toolkit.emulator.errors import EmulationError
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.processes import transport
 from toolkit.records.target import Target, lookup
 
 
@@ -23,7 +25,7 @@ def emulate(
     fn: Any,
     /,
     *args: Any,
-    target: str | Target | Mapping[str, Any] = "h100",
+    target: str | Target | Mapping[str, Any] | None = None,
     config: Any = None,
     backward: bool = False,
     dynamic: bool | None = False,
@@ -39,32 +41,35 @@ def emulate(
     with ones, and fills `.grad`. An access outside a tensor raises; with `bounds="warn"`, a load only warns.
     `config` is `{"XBLOCK": 64}` for every kernel that has that setting, such dicts by kernel name, the number of one of
     Inductor's candidates, or a function of a kernel's name and candidates. With `grid=`, `fn` is a `@triton.jit`
-    kernel. Other keywords go to `fn`.
+    kernel. `kwargs` and other keywords go to `fn`. The default `target` is an H100, or the GPU that `fn` was tuned on.
 
     >>> y = tk.emulate(lambda x: x.softmax(-1), x, target="h100", config={"XBLOCK": 2})
     """
     machine.require("tk.emulate", "torch", "triton")
     from toolkit._seam.interpreter import kernels
+    from toolkit._seam.triton.jit import is_kernel
+    from toolkit.compiler.compiling import default_target, plan_for_tool
     from toolkit.emulator import launching
     from toolkit.emulator.configs import Configs
     from toolkit.emulator.numerics import Numerics
 
-    card, configs, kwargs = lookup(target), Configs(config), {**(kwargs or {}), **more}
+    call, configs = Call.of(fn, args, kwargs, more, backward), Configs(config)
+    gpu = default_target(fn) if target is None else lookup(target)
     if bounds not in ("tensor", "storage", "warn"):
         raise ToolkitError(
             f"bounds is {bounds!r:.40}. Use 'tensor', 'storage' to allow all of a view's storage, "
             "or 'warn' to go on after a load that is out of bounds."
         )
-    if kernels.is_kernel(fn) != (grid is not None):
+    if is_kernel(fn) != (grid is not None):
         raise ToolkitError("grid= goes with a @triton.jit kernel, and only with one: tk.emulate(kernel, x, grid=(4,)).")
     if grid is not None:
         if backward or not (configs.choice is None or isinstance(configs.choice, Mapping)):
             raise ToolkitError("A @triton.jit kernel has no backward pass, and its config is a dict of its settings.")
-        launch = kernels.of_jit(fn, grid, args, {**kwargs, **(configs.choice or {})})
-        return launching.execute(kernels.on_card(launch, card.arch), bounds, Numerics())
+        launch = kernels.of_jit(fn, grid, args, {**call.kwargs, **(configs.choice or {})})
+        return launching.execute(kernels.on_card(launch, gpu.arch), bounds, Numerics())
     if not callable(fn):
         raise ToolkitError(f"A {type(fn).__name__} cannot be called. Pass a function or a module, then its arguments.")
-    return _Call(fn, args, kwargs, card, configs, bounds, dynamic, options).run(backward)
+    return _Emulation(call, plan_for_tool(fn, options, dynamic), gpu, configs, bounds).run(backward)
 
 
 class _Outcome(NamedTuple):
@@ -93,29 +98,18 @@ class _Alias(torch.autograd.Function):
         return gradient
 
 
-class _Call:
+class _Emulation:
     """One call of `fn`. No child outlives its work, so a later backward pass runs the forward pass again."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        card: Target,
-        configs: Any,
-        bounds: str,
-        dynamic: bool | None,
-        options: Mapping[str, Any] | None,
-    ) -> None:
-        from toolkit._seam.inspect import compiling, mirror
+    def __init__(self, call: Call, plan: Plan, target: Target, configs: Any, bounds: str) -> None:
+        from toolkit.compiler.callables import split
 
-        self.fn, self.arguments, self.card, self.configs = fn, (args, kwargs), card, configs
-        self.bounds, self.dynamic, self.options = bounds, dynamic, compiling.check_options(options)
-        if any(tensor.is_meta for tensor in compiling.tensors_with_state(fn, args, kwargs)):
+        self.call, self.plan, self.target, self.configs, self.bounds = call, plan, target, configs, bounds
+        if any(tensor.is_meta for tensor in call.tensors):
             raise ToolkitError("Meta tensors have no values to compute with. Pass real ones, or use tk.inspect.")
-        self.reachable = state.reachable(fn, args, kwargs, _captured(fn))
-        found = compiling.tensors_with_state(fn, args, kwargs, _captured(fn))
-        found += mirror.live_tensors(self.reachable)
+        values = (fn := split(call.fn)[0]), call.args, call.kwargs, _captured(fn)
+        self.reachable = state.reachable(*values)
+        found = [*tensors_with_state(*values), *trees.dense_tensors(self.reachable)]
         self.known = {id(t): t for t in found if t.layout == torch.strided and not t.is_meta}
         self.random_state = torch.get_rng_state()
         self.autocast = {
@@ -169,19 +163,21 @@ class _Call:
         return [self.known[key] for key in keys]
 
     def _in_child(self, seeds: Sequence[Tensor | None] | bool | None) -> _Outcome:
-        from toolkit._seam.interpreter import child, kernels
+        from toolkit._seam.interpreter import kernels
+        from toolkit.compiler.compiling import compile
+        from toolkit.compiler.places import FakeGpu
         from toolkit.emulator import launching
         from toolkit.emulator.numerics import Numerics
+        from toolkit.emulator.observer import Launches
 
         launched = []
 
         def run(launch: kernels.Launch) -> None:
             launched.append(launch.name)
-            launching.execute(kernels.on_card(launch, self.card.arch), self.bounds, Numerics())
+            launching.execute(kernels.on_card(launch, self.target.arch), self.bounds, Numerics())
 
-        def work() -> bytes:
-            child.emulate_on_host(run)
-            outcome = self._work(seeds)
+        def work(compiled: Any) -> bytes:
+            outcome = self._work(compiled, seeds)
             if not launched and any(t.numel() for t in outcome.outputs):
                 warnings.warn("The function launches no Triton kernel, so nothing was emulated.", ToolkitWarning, 1)
             self.configs.verify(more_to_come=seeds is None and bool(outcome.leaves))
@@ -190,11 +186,9 @@ class _Call:
         def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
             run(kernels.of_generated(kernel, self.configs.of(kernel), args))
 
-        return transport.loads(on_target(self.card, work, on_launch=on_launch, inputs=(self.fn, self.arguments)))
+        return transport.loads(compile(self.call, self.plan, FakeGpu(self.target), [Launches(on_launch, run)], work))
 
-    def _work(self, seeds: Sequence[Tensor | None] | bool | None) -> _Outcome:
-        from toolkit._seam.inspect import compiling, patching
-
+    def _work(self, compiled: Any, seeds: Sequence[Tensor | None] | bool | None) -> _Outcome:
         torch.set_rng_state(self.random_state)
         for key, data in self.overwritten.items():
             transport.raw_bytes(self.known[key]).copy_(data)
@@ -212,12 +206,12 @@ class _Call:
             for kind, (dtype, enabled) in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(state.warning_of_lost_attributes(self.reachable))
-            args, kwargs = trees.map_tensors(cut, self.arguments)
-            result = compiling.compiled(patching.Patches(), self.fn, self.dynamic, self.options)(*args, **kwargs)
+            args, kwargs = trees.map_tensors(cut, (self.call.args, self.call.kwargs))
+            result = compiled(*args, **kwargs)
         skeleton, outputs = transport.split(result)
         ends = [t.grad_fn is not None and id(t) not in self.known for t in outputs]
         origins = {id(leaf): key for key, (leaf, _) in stand_ins.items()}
-        leaves = trees.gradient_leaves(t for t, end in zip(outputs, ends, strict=True) if end)
+        leaves = gradient_leaves([t for t, end in zip(outputs, ends, strict=True) if end], [])
         if seeds is True and not leaves:
             raise ToolkitError("backward=True, but no output requires a gradient. Call .requires_grad_() on an input.")
         gradients: list[Any] = []
@@ -246,7 +240,7 @@ class _Call:
 
 class _Emulated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _Emulation, *leaves: Tensor) -> tuple[Tensor, ...]:
         outputs, ctx.call = call.first.outputs, call
         call.digest, call.first = _digest(outputs), call.first._replace(outputs=[], changed={})
         ctx.set_materialize_grads(False)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._seam.configs import config_dict
 from toolkit._seam.interpreter import kernels, walker
 from toolkit._seam.interpreter.builder import Builder
 from toolkit._seam.interpreter.values import Fault
+from toolkit._seam.triton.configs import config_dict
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.memory import Memory, Stray
 from toolkit.emulator.numerics import Numerics

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from toolkit._seam.lowering import cache_keys, dispatch, frames, loops, sizes
+from toolkit._seam.dynamo import frames
+from toolkit._seam.lowering import cache_keys, dispatch, loops, sizes
 from toolkit.lowering import batching, derivative, eager, emit, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.fingerprint import fingerprint

@@ -11,16 +11,17 @@ from torch._dynamo import symbolic_convert
 from torch._inductor import async_compile, compile_fx, config, graph
 from torch._inductor.codegen import multi_kernel
 
-from toolkit._seam import generated
-from toolkit._seam.inspect import choices, fx_text, guesses, kernel_records, origins, values
+from toolkit._seam.inductor import autotuners
+from toolkit._seam.inspect import choices, fx_text, guesses, origins, values
 from toolkit._seam.inspect.draft import GraphDraft, KernelDraft
 from toolkit._seam.inspect.handwritten import EagerKernels
 from toolkit._seam.inspect.host import OnHost
 from toolkit._seam.inspect.kernels import KernelWatcher
 from toolkit._seam.inspect.passes import PassWatcher
-from toolkit._seam.inspect.patching import Patches
 from toolkit._seam.inspect.schedule import watch_scheduler
-from toolkit._seam.tuning.graphs import Slot
+from toolkit._seam.patching import Patches
+from toolkit.codegen import kernel_records
+from toolkit.compiler.switching import choice_behind
 from toolkit.errors import SeamError, ToolkitError
 from toolkit.records.compilation import GraphBreak, GraphRecord
 from toolkit.records.kernel import KernelRecord
@@ -197,14 +198,12 @@ class Capture:
             kernel.guessed += [f"which of {len(kernel.alternatives)} alternative kernels runs"] * (not self.on_card)
         kernel.guessed = list(dict.fromkeys(kernel.guessed))
         loaded = getattr(draft.module, name)
-        if isinstance(loaded, Slot):
-            if won := loaded.winner():
-                return kernel_records.winner_record(name, draft.name, kernel, loaded.program, *won)
-            loaded = loaded.kernel
+        if choice := choice_behind(loaded):
+            return kernel_records.winner_record(name, draft.name, kernel, *choice)
         if not self.on_card:
             return kernel_records.triton_record(name, draft.name, kernel, loaded)
         winner = loaded.launchers[0].config if len(loaded.launchers) == 1 else None
-        candidates = generated.load(generated.module_source(loaded), generated.name_of(loaded))
+        candidates = autotuners.load(autotuners.module_source(loaded), autotuners.name_of(loaded))
         return kernel_records.triton_record(name, draft.name, kernel, candidates, winner)
 
 

@@ -9,7 +9,7 @@ from torch._inductor import config, ir, select_algorithm
 
 from toolkit._seam.inspect.draft import GraphDraft
 from toolkit._seam.inspect.origins import Origins
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 from toolkit.records.compilation import Candidate, Choice
 
 _BACKENDS = {"ExternKernelCaller": "ATen", "TritonTemplateCaller": "Triton", "CppTemplateCaller": "C++"}

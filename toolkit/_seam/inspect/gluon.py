@@ -10,25 +10,9 @@ import triton
 from torch._inductor.codegen import wrapper
 from triton.runtime import jit
 
-from toolkit._seam import generated
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
+from toolkit._seam.triton.jit import refuse_gluon
 from toolkit.errors import ToolkitError
-
-
-def is_gluon(kernel: Any) -> bool:
-    """Whether `kernel` is `@gluon.jit`, with or without an autotuner on top."""
-    while isinstance(kernel, jit.KernelInterface) and not isinstance(kernel, jit.JITFunction):
-        kernel = kernel.fn
-    return isinstance(kernel, jit.JITFunction) and kernel.is_gluon()
-
-
-def refuse(kernel: Any, why: str) -> None:
-    """Raise if `kernel` is written in Gluon."""
-    if is_gluon(kernel):
-        raise ToolkitError(
-            f"{getattr(kernel, 'base_fn', kernel).__name__} is a Gluon kernel, {why}. "
-            "tk.inspect takes it alone, with grid=, or in a function under torch.compiler.disable."
-        )
 
 
 def refuse_in_graphs(patches: Patches) -> None:
@@ -36,18 +20,8 @@ def refuse_in_graphs(patches: Patches) -> None:
 
     @patches.around(wrapper.PythonWrapperCodegen, "define_user_defined_triton_kernel")
     def define(original: Any, codegen: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        refuse(kernel, "which torch.compile cannot put in a graph")
+        refuse_gluon(kernel, "which torch.compile cannot put in a graph")
         return original(codegen, kernel, *args, **kwargs)
-
-
-def compile_config(kernel: Any, config: Any) -> Any:
-    """`generated.compile_config`, through the front end of the kernel's own language."""
-    with Patches() as patches:
-        if is_gluon(kernel.fn):
-            from triton.experimental.gluon._runtime import GluonASTSource
-
-            patches.set(triton.compiler, ASTSource=GluonASTSource)
-        return generated.compile_config(kernel, config)
 
 
 def imports(kernel: Any, constants: list[Any]) -> list[str]:

@@ -8,7 +8,7 @@ from torch._inductor import config, scheduler, select_algorithm, utils
 from torch._inductor.codegen import multi_kernel
 from torch._inductor.fx_passes import pad_mm
 
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 
 # Each is told, in words, of every guess.
 listeners: list[Callable[[str], None]] = []

@@ -18,10 +18,12 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import FixedGrid
 from triton.runtime import autotuner, jit
 
-from toolkit._seam import generated
-from toolkit._seam.inspect import gluon, kernel_records, origins
+from toolkit._seam.inductor import autotuners
+from toolkit._seam.inspect import gluon, origins
 from toolkit._seam.inspect.draft import KernelDraft
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
+from toolkit._seam.triton.jit import specialise
+from toolkit.codegen import kernel_records
 from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin, outgrows_int32
 
@@ -81,11 +83,9 @@ def naming_fp64_arguments(kernel: Any) -> Iterator[None]:
 
 
 def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any]) -> KernelRecord:
-    backend = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
-    bind = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+    target = triton.runtime.driver.active.get_current_target()
     try:
-        bound, specialisation, given = bind(*args, **kwargs)
-        options, signature, constants, hints = kernel._pack_args(backend, dict(kwargs), bound, specialisation, given)
+        bound, given, options, signature, constants, hints = specialise(kernel, target, args, kwargs, kwargs)
     except (TypeError, KeyError) as error:
         reason = str(error).replace("dynamic_func()", "it")
         raise ToolkitError(f"The arguments do not fit {kernel.__name__}{kernel.signature}: {reason}.") from None
@@ -121,7 +121,7 @@ def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any
     draft = KernelDraft([Origin(kernel.__name__, "triton_kernel", place=place)], [Launch()], call=list(blocks))
     for param in kernel.params:
         _declare(draft, param, bound[param.name], signature[param.name])
-    return kernel_records.triton_record(kernel.__name__, None, draft, generated.load(module, kernel.__name__))
+    return kernel_records.triton_record(kernel.__name__, None, draft, autotuners.load(module, kernel.__name__))
 
 
 def _source(function: Any) -> str:

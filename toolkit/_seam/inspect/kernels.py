@@ -13,8 +13,8 @@ from torch._inductor.virtualized import V
 from toolkit._seam.inspect import accesses
 from toolkit._seam.inspect.draft import GraphDraft, KernelDraft
 from toolkit._seam.inspect.origins import Origins
-from toolkit._seam.inspect.patching import Patches
 from toolkit._seam.inspect.signatures import Signatures
+from toolkit._seam.patching import Patches
 from toolkit.records.kernel import Access, Argument, Launch, outgrows_int32
 
 

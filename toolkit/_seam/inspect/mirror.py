@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from toolkit._seam.tensors import dense_tensors
+
 # Tracing reads the values of small tensors directly, past every hook.
 _FETCH_AT_ONCE_BYTES = 1024
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -26,21 +28,6 @@ def reserve(size: int) -> tuple[torch.UntypedStorage, mmap.mmap | None]:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage(), memory
 
 
-def live_tensors(objects: list[Any]) -> list[Tensor]:
-    """The real, dense tensors among `objects`."""
-    return [t for t in objects if type(t) in (Tensor, torch.nn.Parameter) and _is_dense(t)]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    if tensor.is_nested or torch._is_functional_tensor(tensor):
-        return False
-    try:
-        tensor.untyped_storage()
-    except RuntimeError:  # it is sparse, wrapped by vmap, or the overwritten output of a CUDA graph
-        return False
-    return True
-
-
 class Mirror:
     """Made in the parent before the fork. `device_type` is the device that the child cannot reach."""
 
@@ -50,7 +37,7 @@ class Mirror:
         if device_type != "cuda" or torch.cuda.is_initialized():
             # Nothing of the parent's may be freed in the child: destructors of streams, graphs and modules call CUDA.
             self.alive = gc.get_objects()
-            found = [t for t in live_tensors(self.alive) if t.device.type == device_type]
+            found = [t for t in dense_tensors(self.alive) if t.device.type == device_type]
             found += [t._base for t in found if t._base is not None]
             found += [t.grad for t in found if t.is_leaf and t.grad is not None and t.grad.layout == torch.strided]
             self.tensors = list({id(t): t for t in found}.values())
@@ -86,8 +73,8 @@ class Mirror:
 
     def fetch(self, tensor: Any) -> None:
         """In the child: make sure that a tensor has its values."""
-        if self._waiting and live_tensors([tensor]):
+        for part in dense_tensors([tensor]) if self._waiting else ():
             with _disable_current_modes():
-                waiting = self._waiting.pop(tensor.untyped_storage()._cdata, None)
+                waiting = self._waiting.pop(part.untyped_storage()._cdata, None)
             if waiting:
                 waiting[1][:] = self._ask(waiting[0])

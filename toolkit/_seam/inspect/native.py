@@ -1,9 +1,7 @@
-"""The two things that a child needs from torch's C++ side, which Python cannot reach."""
+"""The CUDA device guard that autograd needs on a fake GPU, which Python cannot provide."""
 
 import ctypes
-import functools
 import hashlib
-import mmap
 import os
 import subprocess
 from pathlib import Path
@@ -12,13 +10,10 @@ import torch
 from filelock import FileLock
 
 from toolkit import machine
-from toolkit._seam.inspect import elf
 from toolkit.errors import SeamError
 from toolkit.paths import cache_dir, naming_cache_errors
 
 _TORCH = Path(torch.__file__).parent
-_ANCHOR = "_ZN5torch8autograd6Engine30initialize_device_threads_poolEv"
-_BAD_FORK_FLAG = "_ZN5torch8autograd12_GLOBAL__N_1L20in_bad_autograd_forkE"
 
 
 def build_shim() -> Path:
@@ -44,28 +39,3 @@ def build_shim() -> Path:
 def install_shim(is_amd: bool, cudnn_version: int) -> None:
     """Give this process a CUDA device guard that touches no driver. It cannot be undone."""
     ctypes.CDLL(str(build_shim())).install(ctypes.c_bool(is_amd), ctypes.c_long(cudnn_version))
-
-
-def allow_autograd_after_fork() -> None:
-    """Let a forked child run backward passes on its own thread.
-
-    On a machine with a card, the first backward starts worker threads, and from then on autograd refuses to run in
-    any fork, where they are gone. With multithreading off it never needs them, so the refusal's flag is cleared.
-    """
-    torch.autograd.set_multithreading_enabled(False)
-    if (address := bad_fork_flag_address()) is not None:
-        ctypes.c_bool.from_address(address).value = False
-
-
-@functools.cache
-def bad_fork_flag_address() -> int | None:
-    """The flag is not exported, so it is found in the library's symbol table. None if that was stripped."""
-    path = _TORCH / "lib" / "libtorch_cpu.so"
-    if not path.exists():
-        return None
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-        anchor, flag = elf.symbol_values(image, _ANCHOR, _BAD_FORK_FLAG)
-    if anchor is None or flag is None:
-        return None
-    loaded = ctypes.cast(getattr(ctypes.CDLL(str(path)), _ANCHOR), ctypes.c_void_p).value or 0
-    return loaded - anchor + flag

@@ -16,7 +16,7 @@ from torch._inductor.codegen import common
 from torch._inductor.virtualized import V
 
 from toolkit._seam.inspect.fx_text import op_name
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 from toolkit.records.kernel import Origin, Place
 
 _TORCH, _TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"

@@ -10,7 +10,7 @@ from torch._inductor import compile_fx, pattern_matcher
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from toolkit._seam.inspect.fx_text import graph_text
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 from toolkit.records.compilation import GraphPass
 
 _STAGES = {

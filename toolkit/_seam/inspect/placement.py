@@ -10,7 +10,7 @@ from torch._subclasses import fake_tensor, meta_utils
 from torch.distributed import device_mesh
 
 from toolkit._seam.inspect import guesses, origins
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 
 CARD = torch.device("cuda", 0)
 

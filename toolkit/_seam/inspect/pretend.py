@@ -14,17 +14,17 @@ import triton
 from torch._dynamo import device_interface
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import optimizer
-from torch._inductor import codecache, compile_fx, config, graph, pattern_matcher
+from torch._inductor import codecache, compile_fx, config, graph, pattern_matcher, utils
 from torch._inductor.fx_passes import fuse_attention, joint_graph
 from torch._inductor.runtime import compile_tasks, triton_helpers
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor
 from triton.backends.compiler import GPUTarget
 
-from toolkit._seam.driver import Driver
 from toolkit._seam.inspect import attention, guesses, native, placement, rocm
 from toolkit._seam.inspect.host import OnHost
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
+from toolkit._seam.triton.driver import Driver
 from toolkit.paths import cache_dir
 from toolkit.records.device_properties import DeviceProperties
 from toolkit.records.target import Target
@@ -131,6 +131,25 @@ def defer_attention_patterns(patches: Patches) -> None:
     def run_passes(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         graphs[-1] = module.graph
         return original(module, *args, **kwargs)
+
+
+def compile_for_cpu(patches: Patches, threads: int | None) -> None:
+    """In a child: generate C++ afresh, without the user's caches, for this many threads or the child's one."""
+    use_private_caches(patches, "inductor")
+    config.compile_threads = 1
+    defer_attention_patterns(patches)
+    if threads is not None:
+        patches.set(torch, get_num_threads=lambda: threads)
+
+
+def compile_backward_at_once(wanted: bool) -> None:
+    """In a child: compile each backward graph together with its forward graph, so that it need not run."""
+    torch._functorch.config.force_non_lazy_backward_lowering = wanted
+
+
+def cold_caches(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Compile from nothing inside this block. It empties Inductor's caches in memory, so it is for benchmarks alone."""
+    return utils.fresh_cache(dir=folder, delete=False)
 
 
 def use_private_caches(patches: Patches, folder: str) -> None:

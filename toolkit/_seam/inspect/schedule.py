@@ -9,7 +9,7 @@ from torch._inductor.virtualized import V
 
 from toolkit._seam.inspect import accesses, origins
 from toolkit._seam.inspect.draft import GraphDraft
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 from toolkit.records.compilation import ExternCall, Refusal, Step
 
 _LIBRARY = re.compile(r"(^|[._])(\w*mm|addmv|mv|dot|\w*conv\w*|\w*attention\w*|\w*linear\w*|\w*rnn\w*)($|[._])")

@@ -9,7 +9,7 @@ from torch._inductor.virtualized import V
 
 from toolkit._seam.inspect import accesses
 from toolkit._seam.inspect.draft import GraphDraft, KernelDraft
-from toolkit._seam.inspect.patching import Patches
+from toolkit._seam.patching import Patches
 from toolkit.errors import SeamError
 from toolkit.records.kernel import Argument
 

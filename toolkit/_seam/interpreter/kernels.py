@@ -11,10 +11,11 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from toolkit._seam import generated
-from toolkit._seam.configs import CONFIG_OPTIONS
+from toolkit._seam.inductor import autotuners
 from toolkit._seam.interpreter.values import Fault, Handle, Pointer, address_of, storage
 from toolkit._seam.interpreter.walker import Thread, as_value
+from toolkit._seam.triton.configs import CONFIG_OPTIONS
+from toolkit._seam.triton.jit import refuse_gluon
 from toolkit.errors import ToolkitError
 
 _OPTIONS = {*CONFIG_OPTIONS, "enable_fp_fusion", "debug", "launch_cooperative_grid", "launch_pdl"}
@@ -43,8 +44,8 @@ class Launch(NamedTuple):
 def of_generated(kernel: Any, config: Any, args: tuple[Any, ...]) -> Launch:
     """What the wrapper's `kernel.run(*args)` launches under `config`."""
     if kernel.fn.fn is None:  # Inductor's compile workers strip the function
-        kernel = generated.load(generated.module_source(kernel), generated.name_of(kernel))
-    values, grid = generated.bind(kernel, config, args)
+        kernel = autotuners.load(autotuners.module_source(kernel), autotuners.name_of(kernel))
+    values, grid = autotuners.bind(kernel, config, args)
     meta, names, card = kernel.triton_meta, kernel.fn.arg_names, kernel.device_props
     types = {**meta["signature"], **dict.fromkeys(meta["constants"], "constexpr")}
     types |= {p.name: "constexpr" for p in kernel.fn.params if p.is_constexpr}
@@ -62,6 +63,7 @@ def on_card(launch: Launch, arch: int | str) -> Launch:
 
 def of_jit(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Launch:
     """What `kernel[grid](*args, **kwargs)` launches. An autotuner's first config fills in what `kwargs` leaves out."""
+    refuse_gluon(kernel, "which the emulator cannot run")
     kwargs = dict(kwargs)
     while isinstance(kernel, (Autotuner, Heuristics)):
         named = dict(zip(kernel.arg_names, args, strict=False))
@@ -95,11 +97,6 @@ def of_jit(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
         raise ToolkitError(f"The grid of {kernel.__name__} is {sizes!r:.60}. Give a tuple of one to three integers.")
     x, y, z = (*map(int, sizes), 1, 1)[:3]
     return Launch(kernel, values, types, (x, y, z))
-
-
-def is_kernel(candidate: Any) -> bool:
-    """Whether this is a `@triton.jit` function, bare or under `autotune` or `heuristics`."""
-    return isinstance(candidate, (JITFunction, Autotuner, Heuristics))
 
 
 def tensors(launch: Launch) -> Iterator[tuple[str, torch.Tensor]]:

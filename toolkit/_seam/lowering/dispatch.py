@@ -12,7 +12,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from toolkit._seam.lowering import frames
+from toolkit._seam.dynamo import frames
 from toolkit.errors import ToolkitError
 
 NAMESPACE = "toolkit"

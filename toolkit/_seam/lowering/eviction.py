@@ -11,7 +11,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._inductor.output_code import CompiledFxGraph
 
-from toolkit._seam.lowering import frames
+from toolkit._seam.dynamo import frames
 
 _LOWERED = re.compile(r"torch\.ops\.\w+\.(\w+)")
 _HOLDERS = (tuple, list, types.CellType, types.MethodType, types.BuiltinMethodType, functools.partial, staticmethod)

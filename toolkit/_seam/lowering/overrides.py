@@ -8,7 +8,8 @@ import torch
 from torch._inductor import decomposition, lowering
 from torch._library.custom_ops import CustomOpDef
 
-from toolkit._seam.lowering import cache_keys, dispatch, eviction, frames
+from toolkit._seam.dynamo import frames
+from toolkit._seam.lowering import cache_keys, dispatch, eviction
 
 # overload -> what puts Inductor's tables back
 _active: dict[Any, list[Callable[[], Any]]] = {}

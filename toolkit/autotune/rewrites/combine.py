@@ -1,13 +1,16 @@
 """Which rewrites to try together."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from toolkit import machine
 from toolkit.autotune.rewrites import seeds
 from toolkit.autotune.rewrites.kernel import Declined, Kernel, need
 from toolkit.autotune.rewrites.registry import REWRITES, lookup
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.kernels.source import KernelSource
 
 MOST_VARIANTS = 6
 
@@ -45,6 +48,48 @@ class Variant:
     axes: dict[str, tuple[int, ...]]
     seeds: tuple[dict[str, int], ...]
     approximate: bool
+    original: KernelSource | None = field(default=None, compare=False, repr=False)
+
+    def apply(self, fn: Any, config: Mapping[str, int] | None = None) -> Any:
+        """`fn` compiled with this variant in the place of the kernel that it was made from. It needs no GPU.
+
+        It launches with its first seed, and `config` on top of that. Its results are not checked: `tk.check` does.
+
+        >>> tk.emulate(variants(kernel.module, kernel.name)[0].apply(fn), x)
+        """
+        machine.require("variant.apply", "torch", "triton")
+        from toolkit.compiler import callables
+        from toolkit.compiler.plan import KernelChoice, Plan
+        from toolkit.kernels.generated import generated_kernel
+
+        if self.original is None or not callable(fn):
+            raise ToolkitError("Apply a variant from rewrites.variants or rewrites.rebuild to a function or module.")
+        original = generated_kernel(self.original.text, self.original.name)
+        kernel = original.with_text(self.source)
+        chosen = {**kernel.limits.proposed[0], **(self.seeds[0] if self.seeds else {}), **(config or {})}
+        outside = (f"{key} must be one of {values}" for key, values in self.axes.items() if chosen[key] not in values)
+        if reason := kernel.limits.why_illegal(chosen) or next(outside, ""):
+            raise ToolkitError(f"This variant cannot launch with {chosen}: {reason}. Start from one of its seeds.")
+        choice = KernelChoice(chosen, Rewrites(self.names), kernel.key)
+        return callables.apply(fn, Plan(kernels={original.key: choice}))
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """Rewrites by name, as a plan and a saved tuning hold them."""
+
+    names: tuple[str, ...]
+
+    @classmethod
+    def named(cls, name: str) -> "Rewrites":
+        return cls(tuple(name.split("+")))
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.names)
+
+    def apply(self, text: str, kernel_name: str) -> str:
+        return rebuild(text, kernel_name, self.names).source
 
 
 @dataclass(frozen=True)
@@ -76,9 +121,9 @@ class _Draft:
             warnings.warn(message, ToolkitWarning, stacklevel=2)
             return None
 
-    def variant(self) -> Variant:
+    def variant(self, original: KernelSource) -> Variant:
         approximate = any(lookup(name).approximate for name in self.names)
-        return Variant(self.names, self.source, self.kernel.axes, seeds.whole(self.kernel), approximate)
+        return Variant(self.names, self.source, self.kernel.axes, seeds.whole(self.kernel), approximate, original)
 
 
 def variants(source: str, name: str, approximate: bool = False) -> list[Variant]:
@@ -120,7 +165,7 @@ def variants(source: str, name: str, approximate: bool = False) -> list[Variant]
     chosen = list({draft.names: draft for draft in drafts if draft.names}.values())[:MOST_VARIANTS]
     own = [r.name for r in REWRITES.values() if not r.built_in and (approximate or not r.approximate)]
     extra = [draft for step in own for base in [start, *chosen[:1]] if (draft := base.attempt(step))]
-    return [draft.variant() for draft in extra + chosen]
+    return [draft.variant(KernelSource(source, name)) for draft in extra + chosen]
 
 
 def rebuild(source: str, name: str, names: Sequence[str]) -> Variant:
@@ -142,7 +187,7 @@ def rebuild(source: str, name: str, names: Sequence[str]) -> Variant:
             raise ToolkitError(f"The rewrite {step} does not apply to {name}: {reason}. Tune again.") from None
         except Exception as error:
             raise ToolkitError(f"The rewrite {step} raised {error!r} on {name}. Fix it, or tune again.") from error
-    return draft.variant()
+    return draft.variant(KernelSource(source, name))
 
 
 def describe(names: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 
 from toolkit.autotune.rewrites.analysis import need_float32
-from toolkit.autotune.rewrites.kernel import Kernel
+from toolkit.autotune.rewrites.kernel import Kernel, need
 from toolkit.autotune.rewrites.memory import accesses
 from toolkit.autotune.rewrites.syntax import calls, match, reads, writes
 
@@ -31,6 +31,8 @@ def quick_reciprocal(x):
 def ends_in_16_bits(kernel: Kernel) -> Callable[[ast.stmt], bool]:
     """A test for statements whose results reach memory only as 16-bit floats, where float32's last bits are lost."""
     need_float32(kernel)
+    # Inductor turns this off under `emulate_precision_casts`, with which the user asks for eager's own roundings.
+    need(kernel.meta("triton_meta", "enable_fp_fusion") is not False, "a compilation without emulate_precision_casts")
     everything = accesses(kernel)
     exact = [access.call for access in everything if access.is_store and access.dtype not in ("bf16", "fp16")]
     atomics = [call for s in kernel.body for call in calls(s) if "atomic" in ast.unparse(call.func)]

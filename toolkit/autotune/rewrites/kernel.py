@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from toolkit.autotune.rewrites.syntax import (
     calls,
@@ -16,6 +16,7 @@ from toolkit.autotune.rewrites.syntax import (
     text,
     writes,
 )
+from toolkit.kernels.source import KernelSource
 
 Value = TypeVar("Value")
 Config = dict[str, int]
@@ -32,7 +33,7 @@ def need(condition: Value | None, what: str) -> Value:
     return condition
 
 
-class Kernel:
+class Kernel(KernelSource):
     """The module of one kernel. `body` is its list of statements; `axes` and `seeds` go to the tuner.
 
     >>> kernel = Kernel(source, name)
@@ -41,12 +42,11 @@ class Kernel:
     """
 
     def __init__(self, source: str, name: str) -> None:
-        self.module = ast.parse(source)
-        functions = [node for node in self.module.body if isinstance(node, ast.FunctionDef) and node.name == name]
-        self.function = need(functions, f"a function named {name}")[-1]
-        decorators = [d for d in self.function.decorator_list if text(d).startswith("triton_heuristics.")]
-        self._decorator = calls(need(decorators, "a kernel that Inductor generated")[0])[0]
-        self.kind = text(self._decorator.func).removeprefix("triton_heuristics.")
+        super().__init__(source, name)
+        try:
+            self.decorator  # noqa: B018  (it raises for a module that holds no generated kernel of this name)
+        except ValueError as error:
+            raise Declined(str(error)) from None
         self.axes: dict[str, tuple[int, ...]] = {}
         self.seeds: list[Config] = []
 
@@ -57,38 +57,6 @@ class Kernel:
     def source(self) -> str:
         """The whole module, as edited."""
         return text(self.module) + "\n"
-
-    # ---- what Inductor says about the kernel
-
-    def meta(self, table: str, key: str) -> Any:
-        """An entry of the decorator's `triton_meta`, `inductor_meta` or `size_hints`, if it is plain data."""
-        try:
-            return ast.literal_eval(self._entry(table, key) or ast.Constant(None))
-        except ValueError:
-            return None
-
-    @property
-    def signature(self) -> dict[str, str]:
-        """Each parameter's type, such as "*bf16", "i32" or "constexpr"."""
-        return self.meta("triton_meta", "signature") or {}
-
-    @property
-    def tunables(self) -> list[str]:
-        """The constexpr parameters, which a config sets."""
-        return [parameter.arg for parameter in self.function.args.args if parameter.annotation is not None]
-
-    @property
-    def compute_capability(self) -> int:
-        """90 for an H100, and 0 for a GPU that does not run PTX."""
-        device = text(self._entry("triton_meta", "device") or ast.Constant(None))
-        found = re.search(r"type='cuda'.*\bcc=(\d+)", device)
-        return int(found[1]) if found else 0
-
-    def is_aligned(self, parameter: str) -> bool:
-        """Whether Inductor promises that a pointer, or a size, is a multiple of 16."""
-        place = [p.arg for p in self.function.args.args].index(parameter)
-        promises = (self.meta("triton_meta", "configs") or [{}])[0]
-        return ["tt.divisibility", 16] in promises.get((place,), [])
 
     def size(self, name: str) -> int | None:
         """The value of `xnumel`, `r0_numel` or another name, where it is fixed in the code."""
@@ -181,8 +149,8 @@ class Kernel:
         self.axes[name] = tuple(values)
 
     def set_signature(self, signature: dict[str, str]) -> None:
-        entry = self._entry("triton_meta", "signature")
-        replaced(self._decorator, lambda node: repr(signature) if node is entry else None)
+        entry = self.entries("triton_meta").get("signature")
+        replaced(self.decorator, lambda node: repr(signature) if node is entry else None)
 
     def prune(self) -> None:
         """Drop the assignments that nothing reads. Fixed sizes stay."""
@@ -195,14 +163,6 @@ class Kernel:
                 return
             for statement in dead:
                 self.splice(statement, [])
-
-    def _entry(self, table: str, key: str) -> ast.expr | None:
-        for keyword in self._decorator.keywords:
-            if keyword.arg == table and isinstance(keyword.value, ast.Dict):
-                for name, value in zip(keyword.value.keys, keyword.value.values, strict=True):
-                    if isinstance(name, ast.Constant) and name.value == key:
-                        return value
-        return None
 
 
 def _walk(block: list[ast.stmt]) -> Iterator[ast.stmt]:

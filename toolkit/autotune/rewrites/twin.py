@@ -27,8 +27,7 @@ def float64_twin(source: str, name: str) -> str | None:
     try:
         kernel = Kernel(source, name)
         need(kernel.kind in ("pointwise", "reduction", "persistent_reduction"), "a pointwise kernel or a reduction")
-        functions = [node for node in kernel.module.body if isinstance(node, ast.FunctionDef)]
-        body = [statement for function in functions for statement in function.body]
+        body = [statement for function in kernel.functions for statement in function.body]
         code = "\n".join(map(text, body))
         need(not _BOUND_TO_WIDTH.search(code) and "pointer_type" not in code, "code that works in any width")
     except (Declined, SyntaxError, ValueError, IndexError):

@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from toolkit import machine
+from toolkit.compiler.plan import Plan
 from toolkit.emulator.checking import examples as inputs
 from toolkit.emulator.checking import recipes
 from toolkit.emulator.checking.comparison import Limits
@@ -51,10 +53,10 @@ def check(
     """
     forms, vary = _chosen("forms", forms, FORMS), _chosen("vary", vary, recipes.KINDS)
     machine.require("tk.check", "torch", "triton", "compiler")
-    from toolkit._seam.inspect import compiling
-    from toolkit._seam.interpreter import child
-    from toolkit.emulator.checking.card import Card
-    from toolkit.emulator.checking.session import Session
+    from toolkit.compiler.callables import split
+    from toolkit.compiler.compiling import default_target, plan_for_tool
+    from toolkit.emulator.checking.gpu_worker import GpuWorker
+    from toolkit.emulator.checking.session import CheckSession
 
     if not callable(op) or not (reference is None or callable(reference)):
         raise ToolkitError("The op and its reference must be callable: tk.check(op, x, reference=torch.tanh).")
@@ -64,16 +66,18 @@ def check(
         raise ToolkitError(f"dtypes is {dtypes!r:.60}. Pass a list such as [torch.float32, torch.bfloat16].")
     if not isinstance(kwargs, (Mapping, type(None))):
         raise ToolkitError(f"kwargs is a {type(kwargs).__name__}. Pass the op's keywords as a dict: {{'dim': 0}}.")
-    options = child.options_of(op) | compiling.check_options(options)
-    options.pop("triton.cudagraphs", None)  # they change how kernels are launched, not what they compute
+    # CUDA graphs change how kernels are launched, not what they compute.
+    plan = split(op)[1].then(plan_for_tool(op, options, None)).then(Plan({"triton.cudagraphs": False}))
+    on_gpu = target is None and "gpu" in forms and torch.cuda.is_available()
+    gpu = machine.target_of() if on_gpu else default_target(op) if target is None else lookup(target)
+    op = split(op)[0]  # a compiled function would be no reference for a compiled form
     limits = _limits(op, tolerance, slack)
     example = _example(inputs.Call(examples, {**(kwargs or {}), **more}))
-    op = _on_cpu(child.uncompiled(op))
+    op = _on_cpu(op)
     reference = reference or getattr(op, "reference", None)
-    subject = Subject(op, _on_cpu(child.uncompiled(reference)) if callable(reference) else op, example, seed, slack)
-    on_card = target is None and "gpu" in forms and torch.cuda.is_available()
-    card = machine.target_of() if on_card else lookup(target or "h100")
-    session = Session(subject, limits, forms, card, Card() if on_card else None, timeout_s, options)
+    subject = Subject(op, _on_cpu(split(reference)[0]) if callable(reference) else op, example, seed, slack)
+    worker = GpuWorker() if on_gpu else None
+    session = CheckSession(subject, limits, forms, gpu, worker, timeout_s, replace(plan, backend=None))
     with torch.inference_mode(False), torch.enable_grad():
         return session.report(recipes.recipes(example, vary, dtypes))
 

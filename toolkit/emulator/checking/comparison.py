@@ -10,13 +10,9 @@ from torch import Tensor
 from toolkit.emulator.checking import scales
 from toolkit.emulator.checking.examples import dtype_name
 from toolkit.emulator.checking.trials import Expectation, Trial, Values
+from toolkit.numerics import closeness
 from toolkit.records.check import ErrorCurve, Tolerance, Verdict
 
-# Those of torch.testing.assert_close. It wants every other dtype equal.
-DEFAULTS = {
-    **{torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5), torch.float32: (1.3e-6, 1e-5)},
-    **{torch.float64: (1e-7, 1e-7), torch.complex64: (1.3e-6, 1e-5), torch.complex128: (1e-7, 1e-7)},
-}
 _BINS = 200
 _RARE = 4096  # one element in this many may fall on the other side of a jump; more is another rule for ties
 
@@ -31,7 +27,7 @@ class Limits:
     slack: bool = True
 
     def of(self, dtype: torch.dtype) -> Tolerance:
-        default = DEFAULTS.get(dtype, (0.0, 0.0))
+        default = closeness.tolerances(dtype)[:2]
         if self.stated is None or not (dtype.is_floating_point or dtype == self.exactly_for):
             return Tolerance(*default, f"the default for {str(dtype).removeprefix('torch.')}")
         rtol, atol = self.stated if dtype == self.exactly_for else map(max, self.stated, default)

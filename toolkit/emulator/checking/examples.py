@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit._seam.interpreter import trees
+from toolkit._seam import tensors as trees
 
 Sizes = Mapping[int, int]  # a size in the example -> the size that takes its place; equal sizes change together
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit._seam.interpreter import trees
+from toolkit.compiler import callables
 from toolkit.emulator.checking import differences, scales, trials
 from toolkit.emulator.checking.examples import Call, Example, Sizes, plain
 from toolkit.emulator.checking.recipes import LARGE, Recipe
@@ -178,6 +178,12 @@ def _slack(run: Callable[..., Values | None], exact: Values, call: Call, seed: i
 
 def described(subject: Subject, trial: Trial) -> str:
     """What the example's outputs were compared with."""
-    name = "the op itself, run eagerly" if subject.own_reference else trees.name_of(subject.reference)
+    name = "the op itself, run eagerly" if subject.own_reference else name_of(subject.reference)
     floats = [each for each in trial.expected.values() if each.native.is_floating_point()]
     return f"{name}, in {str(floats[0].exact.dtype).removeprefix('torch.')}" if floats else name
+
+
+def name_of(fn: Any) -> str:
+    """As a report names an op or its reference."""
+    name = getattr(fn, "name", None)
+    return name if isinstance(name, str) else callables.name_of(fn).replace("<lambda>", "a lambda")

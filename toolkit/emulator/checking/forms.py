@@ -1,20 +1,26 @@
 """The three forms of an op, each run on the trials in children of its own."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from toolkit._seam import generated
-from toolkit._seam.interpreter import child, kernels
-from toolkit.codegen.isolation import on_target
+from toolkit._seam.dynamo.isolation import start_afresh
+from toolkit._seam.inductor import autotuners
+from toolkit._seam.interpreter import kernels
+from toolkit.compiler.callables import CompiledFunction
+from toolkit.compiler.places import Cpu, FakeGpu
+from toolkit.compiler.plan import Plan
 from toolkit.emulator import launching
-from toolkit.emulator.checking import survival, trials
-from toolkit.emulator.checking.card import Card
+from toolkit.emulator.checking import children, trials
+from toolkit.emulator.checking.gpu_worker import GpuWorker
 from toolkit.emulator.checking.trials import Invocation, Trial, Values
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.numerics import Numerics
-from toolkit.errors import ToolkitError
+from toolkit.emulator.observer import Launches
+from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records.target import Target
 
 
@@ -34,18 +40,28 @@ Outcomes = list[Run | ToolkitError]
 class Compiler:
     """Compiles each trial afresh. Those with dynamic shapes share one function, so that it meets a second size."""
 
-    def __init__(self, op: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.op, self.options, self.dynamic = op, options, None
+    def __init__(self, op: Callable[..., Any], plan: Plan) -> None:
+        self.op, self.plan, self.dynamic = op, plan, None
+
+    def afresh(self, function: Callable[..., Any], dynamic: bool = False, fullgraph: bool | None = None) -> Any:
+        """With nothing left of earlier cases to count toward Dynamo's limit on recompiles."""
+        start_afresh()
+        return CompiledFunction(function, self.plan.then(Plan(dynamic=dynamic, fullgraph=fullgraph)), own_code=False)
 
     def __call__(self, trial: Trial) -> Callable[[], Values]:
         dynamic = trial.recipe.kind == "dynamic"
+        # The other cases have other kernels than a tuning or a variant knows, and other graphs than a pattern does.
+        quiet = partial(warnings.catch_warnings, action="ignore", category=ToolkitWarning)
+        context = contextlib.nullcontext if trial.recipe.kind == "example" else quiet
         function: Any = self.dynamic if dynamic else None
-        function = function or child.compiled_afresh(Invocation(trial, self.op).function, self.options, dynamic)
+        with context():
+            function = function or self.afresh(Invocation(trial, self.op).function, dynamic)
         self.dynamic = function if dynamic else None
 
         def run() -> Values:
             turn = Invocation(trial, self.op)
-            return turn.values(function(*turn.tensors))
+            with context():
+                return turn.values(function(*turn.tensors))
 
         return run
 
@@ -54,14 +70,13 @@ def eager(op: Callable[..., Any], cases: Sequence[Trial], timeout_s: float) -> O
     def job(trial: Trial) -> Run:
         return Run(trials.evaluate(trial, op))
 
-    return survival.each(survival.on_cpu, [partial(job, trial) for trial in cases], timeout_s)
+    return children.each([partial(job, trial) for trial in cases], timeout_s)
 
 
 def cpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float) -> Outcomes:
     """The C++ compiler takes seconds a call, so static cases share one graph. If that fails, each gets its own."""
 
-    def spawn(work: Callable[[], object]) -> None:
-        survival.on_cpu(survival.in_turn(child.compile_for_cpu, work))
+    compiler = Compiler(compiler.op, replace(compiler.plan, kernels={}, tuned=None))  # those are for a GPU
 
     def together(group: Sequence[Trial]) -> list[Run]:
         turns = [Invocation(trial, compiler.op) for trial in group]
@@ -70,7 +85,7 @@ def cpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float) -> Outcome
         def all_cases(inputs: list[Any]) -> list[Any]:
             return [function(*inputs[i]) for i, function in enumerate(functions)]
 
-        results = child.compiled_afresh(all_cases, compiler.options, fullgraph=True)([turn.tensors for turn in turns])
+        results = compiler.afresh(all_cases, fullgraph=True)([turn.tensors for turn in turns])
         return [Run(values) for values in trials.values_of(turns, results)]
 
     def alone(i: int) -> list[Run]:
@@ -79,18 +94,20 @@ def cpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float) -> Outcome
     shared = [i for i, trial in enumerate(cases) if trial.recipe.kind != "dynamic"]
     rest = [i for i in range(len(cases)) if i not in shared]
     jobs = [partial(together, [cases[i] for i in shared]), *(partial(alone, i) for i in rest)]
-    batch, *singles = survival.each(spawn, jobs, timeout_s * 2)
+    batch, *singles = children.each(jobs, timeout_s * 2, Cpu())
     outcomes: dict[int, Any] = {}
     if isinstance(batch, ToolkitError):
-        singles, rest = singles + survival.each(spawn, [partial(alone, i) for i in shared], timeout_s), rest + shared
+        singles, rest = singles + children.each([partial(alone, i) for i in shared], timeout_s, Cpu()), rest + shared
     else:
         outcomes |= zip(shared, batch, strict=True)
     outcomes |= {i: got if isinstance(got, ToolkitError) else got[0] for i, got in zip(rest, singles, strict=True)}
     return [outcomes[i] for i in range(len(cases))]
 
 
-def gpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float, target: Target, card: Card | None) -> Outcomes:
-    """Every launch is emulated, since a card does not notice a stray access. With a card, its results count."""
+def gpu(
+    compiler: Compiler, cases: Sequence[Trial], timeout_s: float, target: Target, worker: GpuWorker | None
+) -> Outcomes:
+    """Every launch is emulated, since a GPU does not notice a stray access. With a GPU, its results count."""
     numerics, launches, assemble = Numerics(), 0, False
 
     def emulate(launch: kernels.Launch) -> None:
@@ -100,11 +117,11 @@ def gpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float, target: Ta
 
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
         config = kernel.configs[0]
-        if card is None or numerics.skew:
+        if worker is None or numerics.skew:
             if assemble:  # the emulator alone would pass PTX that the target lacks, or a kernel too large for it
-                generated.compile_config(kernel, config)
+                autotuners.compile_config(kernel, config)
             return emulate(kernels.of_generated(kernel, config, args))
-        with card.launch_after(kernel, config, args):
+        with worker.launch_after(kernel, config, args):
             try:
                 emulate(kernels.of_generated(kernel, config, args))
             except EmulationError as error:
@@ -126,7 +143,5 @@ def gpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float, target: Ta
                 break  # an estimate that cannot be made is left out
         return found
 
-    def spawn(work: Callable[[], object]) -> None:
-        on_target(target, survival.in_turn(partial(child.emulate_on_host, emulate), work), on_launch=on_launch)
-
-    return survival.each(spawn, [partial(job, trial) for trial in cases], timeout_s)
+    jobs = [partial(job, trial) for trial in cases]
+    return children.each(jobs, timeout_s, FakeGpu(target), Launches(on_launch, emulate).watch)

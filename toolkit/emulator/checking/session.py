@@ -1,6 +1,7 @@
 """One check, from the recipes to the report."""
 
 import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,18 +10,18 @@ from typing import Any
 import torch
 
 from toolkit._seam.inspect import pretend
-from toolkit._seam.interpreter import trees
-from toolkit.codegen.isolation import ChildCrashed, isolated_map
-from toolkit.emulator import transport
-from toolkit.emulator.checking import comparison, examples, expectations, forms, scales, survival
-from toolkit.emulator.checking.card import Card
+from toolkit.compiler.plan import Plan
+from toolkit.emulator.checking import children, comparison, examples, expectations, forms, scales
 from toolkit.emulator.checking.comparison import Judgement, Limits
 from toolkit.emulator.checking.examples import Example
 from toolkit.emulator.checking.expectations import NotApplicable, Subject
+from toolkit.emulator.checking.gpu_worker import GpuWorker
 from toolkit.emulator.checking.recipes import Recipe
 from toolkit.emulator.checking.report import Report
 from toolkit.emulator.checking.trials import Trial
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.processes import isolated_map, transport
+from toolkit.processes.failures import ChildCrashed
 from toolkit.records.check import FORMS, Case, CheckRecord, Counterexample, ErrorCurve, Verdict
 from toolkit.records.target import Target
 
@@ -28,14 +29,14 @@ _SMALLER = (1, 2, 3, 5, 9, 33)
 
 
 @dataclass
-class Session:
+class CheckSession:
     subject: Subject
     limits: Limits
     wanted: Sequence[str]
     target: Target
-    card: Card | None
+    worker: GpuWorker | None
     timeout_s: float
-    options: dict[str, Any]
+    plan: Plan
 
     def report(self, recipes: Sequence[Recipe]) -> Report:
         prepared = self._prepare(recipes)
@@ -65,12 +66,13 @@ class Session:
         pairs = zip(trials, outcomes.get("gpu", ()), strict=False)
         runs = {trial.recipe.name: (trial, run) for trial, run in pairs if isinstance(run, forms.Run)}
         approximations = tuple(dict.fromkeys(name for _, run in runs.values() for name in run.approximations))
-        smallest, call = self._smallest(trials, judged)
+        with warnings.catch_warnings(action="ignore", category=ToolkitWarning):  # the cases above have warned already
+            smallest, call = self._smallest(trials, judged)
         record = CheckRecord(
-            op=trees.name_of(self.subject.op),
+            op=expectations.name_of(self.subject.op),
             reference=expectations.described(self.subject, example) if example else "none could be computed",
             card=self.target.name,
-            emulated=self.card is None,
+            emulated=self.worker is None,
             tolerance=self.limits.of(dtype),
             cases=tuple(cases),
             fused=runs["fused"][1].launches <= max(runs["alone"][1].launches, 1)
@@ -85,18 +87,18 @@ class Session:
 
     def _prepare(self, recipes: Sequence[Recipe]) -> list[Trial | ToolkitError]:
         jobs = [partial(expectations.prepare, self.subject, recipe) for recipe in recipes]
-        (example,) = survival.each(survival.on_cpu, jobs[:1], self.timeout_s)
+        (example,) = children.each(jobs[:1], self.timeout_s)
         if isinstance(example, ChildCrashed):  # its variations would crash or hang as well, each in its turn
             return [example, *[NotApplicable("the example has no result")] * (len(jobs) - 1)]
         if isinstance(example, ToolkitError):
             raise self._invalid(example)
-        return [example, *survival.each(survival.on_cpu, jobs[1:], self.timeout_s)]
+        return [example, *children.each(jobs[1:], self.timeout_s)]
 
     def _invalid(self, error: ToolkitError) -> ToolkitError:
         """With no result for the example there is nothing to check."""
         if isinstance(error, IndexError):
             return error
-        name, own = trees.name_of(self.subject.op), self.subject.own_reference
+        name, own = expectations.name_of(self.subject.op), self.subject.own_reference
         problem = textwrap.indent(str(error).removesuffix("\n(The error's .details has the rest.)"), "  ")
         advice = "Mend the example, or pass a reference= that runs on CPU tensors."
         return ToolkitError(
@@ -107,8 +109,8 @@ class Session:
         op, timeout_s = self.subject.op, self.timeout_s
         outcomes = {"eager": forms.eager(op, trials, timeout_s)} if "eager" in wanted else {}
         compiled = {
-            "cpu": partial(forms.cpu, forms.Compiler(op, self.options), trials, timeout_s),
-            "gpu": partial(forms.gpu, forms.Compiler(op, self.options), trials, timeout_s, self.target, self.card),
+            "cpu": partial(forms.cpu, forms.Compiler(op, self.plan), trials, timeout_s),
+            "gpu": partial(forms.gpu, forms.Compiler(op, self.plan), trials, timeout_s, self.target, self.worker),
         }
         names = [name for name in compiled if name in wanted]
         if names:
@@ -137,7 +139,7 @@ class Session:
         trial, form, found = min(failures, key=lambda failure: (not failure[0].size, failure[0].size))
         if not found.verdict.note.startswith("it did not end"):
             jobs = [partial(expectations.prepare, self.subject, trial.recipe, call) for call in _crops(trial, found)]
-            smaller = [each for each in survival.each(survival.on_cpu, jobs, self.timeout_s) if isinstance(each, Trial)]
+            smaller = [each for each in children.each(jobs, self.timeout_s) if isinstance(each, Trial)]
             again = (
                 zip(smaller, map(self._judge, smaller, self._run([form], smaller)[form]), strict=True)
                 if smaller
@@ -156,9 +158,11 @@ class Session:
 
     def _notes(self, runs: list[tuple[Trial, forms.Run]], approximations: tuple[str, ...]) -> tuple[str, ...]:
         notes = []
+        if self.plan.kernels or self.plan.tuned:
+            notes.append("Winners and variants launch in the cases whose kernels they were made for, and in no others.")
         if runs and not any(run.launches for trial, run in runs if not trial.fused and not trial.differentiated):
             notes.append("It generates no kernel of its own, so the compiled forms ran its eager code.")
-        if approximations and self.card is None:
+        if approximations and self.worker is None:
             extremes = [comparison.judge(t, values, self.limits).verdict for t, run in runs for values in run.skewed]
             note = f"{', '.join(approximations)}: emulated as exact."
             if any(verdict.status == "failed" for verdict in extremes):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit._seam.interpreter import trees
-from toolkit.emulator import transport
+from toolkit._seam import tensors as trees
 from toolkit.emulator.checking.examples import Call
 from toolkit.emulator.checking.recipes import Recipe
-from toolkit.emulator.transport import raw_bytes
 from toolkit.errors import ToolkitError
+from toolkit.processes import transport
+from toolkit.processes.transport import raw_bytes
 
 Values = dict[str, Tensor]  # by label: "output 0", "gradient 1", or "argument 0" for one that was changed in place
 

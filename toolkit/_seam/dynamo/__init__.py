@@ -1,0 +1,5 @@
+"""Dynamo: compiled callables, their frames and their graphs."""
+
+from toolkit import paths
+
+paths.make_inductor_cache_dir()  # before the modules here import Dynamo

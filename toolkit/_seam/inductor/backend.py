@@ -1,0 +1,153 @@
+"""Inductor as a backend: its options, its slots for passes, and the wrappers that it loads."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import codecache, compile_fx, config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.virtualized import V
+
+from toolkit._seam.patching import Patches
+from toolkit.errors import SeamError, ToolkitError
+
+_PASS_SLOTS = {
+    "pre_grad": "pre_grad_custom_pass",
+    "joint": "joint_custom_post_pass",
+    "post_grad": "post_grad_custom_post_pass",
+}
+
+
+def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Inductor's options, with "mode" spelled out, or an error that names the one that is wrong."""
+    if not isinstance(options, (Mapping, type(None))):
+        raise ToolkitError(f"options is a {type(options).__name__}. Pass a dict such as {{'max_autotune': True}}.")
+    given = dict(options or {})
+    try:
+        return dict(torch._TorchCompileInductorWrapper(given.pop("mode", None), given, None).config)
+    except (RuntimeError, AttributeError) as error:
+        reason = str(error).split(", known options")[0][:200]
+        raise ToolkitError(f"{reason}. See torch._inductor.list_options() for what options= takes.") from None
+
+
+def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
+    """Whatever Inductor compiles gets `options` on top of its own. A plan's passes include those of `options`."""
+    applying: list[bool] = []
+
+    @patches.around(compile_fx, "compile_fx")
+    def with_options(original: Any, *args: Any, config_patches: Any = None, **kwargs: Any) -> Any:
+        if applying:  # compile_fx calls itself once it has applied the options
+            return original(*args, config_patches=config_patches, **kwargs)
+        own = config_patches or {}
+        passes = {name: value for name, value in own.items() if isinstance(value, _Passes)}
+        applying.append(True)
+        try:
+            return original(*args, config_patches={**own, **options, **passes}, **kwargs)
+        finally:
+            applying.pop()
+
+
+class _Passes(CustomGraphPass):
+    """The user's own passes in a slot, then a plan's."""
+
+    def __init__(self, users: Sequence[Any], ours: Sequence[Any], digest: str) -> None:
+        self.users, self.ours, self.digest = users, ours, digest
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in (*self.users, *self.ours):
+            each(graph)
+
+    def uuid(self) -> Any:
+        """None turns the caches off, as a pass of the user's does if it has no identity."""
+        known = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.users]
+        return None if None in known else repr([*known, self.digest])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Passes, ((), (), self.digest)  # Inductor pickles its options into a cache key
+
+    def __deepcopy__(self, memo: Any) -> "_Passes":
+        return self
+
+
+def with_passes(options: Mapping[str, Any], passes: Sequence[tuple[str, Any]], digest: str) -> dict[str, Any]:
+    """The options with each (stage, pass) in Inductor's slot for that stage. `digest` enters the cache keys."""
+    options = dict(options)
+    for stage, slot in _PASS_SLOTS.items():
+        if ours := [each for its_stage, each in passes if its_stage == stage]:
+            users = options.get(slot, getattr(config, slot)) or ()
+            options[slot] = _Passes(users if isinstance(users, (tuple, list)) else (users,), ours, digest)
+            if stage == "pre_grad" and hasattr(config, "pre_grad_pass_timing"):  # else it always runs before the caches
+                options["pre_grad_pass_timing"] = "early"
+    return options
+
+
+class Wrapper:
+    """The module that runs one graph. It calls `kernel.run(...)` on its globals, which `launch` can replace.
+
+    Kernels are shared between compilations, but each load of a wrapper makes a new module, from the disk cache too.
+    So a replacement holds for this compilation alone, and adds nothing to a call.
+    """
+
+    def __init__(self, names: dict[str, Any], is_backward: bool) -> None:
+        self._names, self.is_backward = names, is_backward
+        self.kernels = {name: value for name, value in names.items() if isinstance(value, CachingAutotuner)}
+
+    @property
+    def launched(self) -> dict[str, Any]:
+        """What stands in the place of each of Inductor's `kernels` now."""
+        return {name: self._names[name] for name in self.kernels}
+
+    def launch(self, kernels: Mapping[str, Any]) -> None:
+        self._names.update(kernels)
+
+
+@dataclass(eq=False)
+class Backend:
+    """Inductor, with `on_inputs` told of each forward graph's real inputs and `on_wrapper` of each wrapper.
+
+    `choices` replaces Inductor's heuristics, and `digest` then enters the cache keys.
+    """
+
+    options: dict[str, Any]
+    choices: Any
+    digest: str
+    on_inputs: Callable[[Sequence[Any]], None]
+    on_wrapper: Callable[[Wrapper], None]
+    compiler_name = __name__ = "toolkit"
+
+    def __post_init__(self) -> None:
+        for option in ("cpp_wrapper", "fx_wrapper"):
+            if self.options.get(option, getattr(config, option)):
+                raise ToolkitError(f"With {option} on, launches do not pass through Python. Turn it off to tune.")
+
+    def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
+        self.on_inputs(inputs)
+        # A hit in this cache would skip `_lower`. Inductor's own graph cache lies inside it, and stays on.
+        with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+            return compile_fx.compile_fx(graph, inputs, inner_compile=self._lower, config_patches=self.options)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset()` frees the CUDA graphs of each backend."""
+        torch._TorchCompileInductorWrapper(None, self.options, None).reset()
+
+    def _lower(self, *args: Any, **kwargs: Any) -> Any:
+        loaded_before = {id(module) for module in codecache.PyCodeCache.modules}
+        with contextlib.ExitStack() as stack:
+            if self.choices:  # a thread reads the option `inductor_choices_class` only once
+                stack.enter_context(V.set_choices_handler(self.choices))
+                settings: Any = torch.compiler.config
+                stack.enter_context(settings.patch(cache_key_tag=settings.cache_key_tag + self.digest))
+            compiled = compile_fx.compile_fx_inner(*args, **kwargs)
+        if not isinstance(compiled, CompiledFxGraph):
+            if any(node.op.startswith("call_") for node in args[0].graph.nodes):
+                raise SeamError(f"Inductor gave a {type(compiled).__name__} for this graph. Use a supported torch.")
+            return compiled  # a graph with nothing to compute has no wrapper
+        new = [m for m in codecache.PyCodeCache.modules if id(m) not in loaded_before and m.key == compiled.cache_key]
+        if not new:
+            raise SeamError("Inductor loaded no new wrapper for this graph, so its kernels cannot be replaced.")
+        self.on_wrapper(Wrapper(vars(new[-1]), bool(kwargs.get("is_backward"))))
+        return compiled

@@ -1,1 +1,0 @@
-"""What the tuner needs from inside torch and Triton."""

@@ -1,0 +1,58 @@
+"""How far a kernel's outputs lie from those of the same kernel run in float64."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from toolkit import memory
+from toolkit.autotune.jobs import View, flat
+from toolkit.autotune.measure.buffers import GuardedBuffers
+from toolkit.numerics import closeness, distances
+
+# For each type of output, the largest relative error. Taken as one, bf16's rounding would hide a loss in float32.
+RelativeErrors = dict[torch.dtype, float]
+
+
+class Float64Reference:
+    """The float64 results for a kernel's arguments."""
+
+    def __init__(self, buffers: GuardedBuffers, launch_twin: Callable[..., object]) -> None:
+        self._buffers = buffers
+        self._dtypes = {view.buffer: view.dtype for view in buffers.job.views if view.dtype.is_floating_point}
+        buffers.reset()
+        wide = {buffer: flat(buffers.work[buffer], dtype).double().clone() for buffer, dtype in self._dtypes.items()}
+
+        def widened(arg: object, narrow: object) -> object:
+            if isinstance(arg, View) and arg.buffer in wide:
+                return wide[arg.buffer].as_strided(arg.shape, arg.stride, arg.offset)
+            return narrow
+
+        launch_twin(*map(widened, buffers.job.args, buffers.args))
+        self._results = {buffer: values for buffer, values in wide.items() if buffer in buffers.expected}
+        # What the kernel leaves alone does not count. The padding between rows holds anything, and would swamp a norm.
+        for buffer, values in self._results.items():
+            for after, before in memory.piece_pairs(values, flat(buffers.work[buffer], self._dtypes[buffer])):
+                after.masked_fill_(after == before.double(), math.nan)
+        self.inductor_errors = self._errors_of(buffers.expected)
+
+    def errors(self) -> RelativeErrors:
+        """Those of the outputs as they stand."""
+        return self._errors_of(dict(enumerate(self._buffers.work)))
+
+    def objection(self, errors: RelativeErrors, slack: float) -> str:
+        """Why these are too large; "" if they are not."""
+        for dtype, error in errors.items():
+            own = self.inductor_errors[dtype]
+            if error > closeness.allowed_error(dtype, own, slack):
+                return f"lies {error:.2g} from the float64 result, where Inductor's lies {own:.2g}"
+        return ""
+
+    def _errors_of(self, outputs: dict[int, torch.Tensor]) -> RelativeErrors:
+        errors: RelativeErrors = {}
+        for buffer, exact in self._results.items():
+            dtype = self._dtypes[buffer]
+            # Where the narrow type overflows, the comparison with Inductor's own outputs has spoken already.
+            error = distances.relative_difference([flat(outputs[buffer], dtype)], [exact], finite_only=True)
+            errors[dtype] = max(error, errors.get(dtype, 0.0))
+        return errors

@@ -1,0 +1,22 @@
+"""The observer that runs each launch of a fake GPU in the emulator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit._seam.inspect import launches
+from toolkit._seam.interpreter import child, kernels
+from toolkit._seam.patching import Patches
+from toolkit.compiler.compiling import Observer
+
+
+@dataclass
+class Launches(Observer):
+    """`generated` gets each kernel that a wrapper launches, with its arguments, and `by_hand` each other launch."""
+
+    generated: Callable[[Any, tuple[Any, ...]], None]
+    by_hand: Callable[[kernels.Launch], None]
+
+    def watch(self, patches: Patches) -> None:
+        launches.on_launch(patches, self.generated)
+        child.emulate_on_host(self.by_hand)
