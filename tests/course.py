@@ -2,7 +2,7 @@
 
 tour                    print the tour's headline results, and write it as a page
 refresh [NOTEBOOK ...]  store new outputs
-record [NOTEBOOK ...]   on a card: save the results that notebooks show where there is none
+record [NOTEBOOK ...]   on a GPU: save the results that notebooks show where there is none
 """
 
 import json
@@ -54,7 +54,7 @@ def refresh(paths):
 
 
 def record(paths):
-    """A cell tagged `saves:VARIABLE:FILE` measures that variable on a card, and loads it from data/FILE elsewhere."""
+    """A cell tagged `saves:VARIABLE:FILE` measures that variable on a GPU, and loads it from data/FILE elsewhere."""
     import torch
 
     if not torch.cuda.is_available():

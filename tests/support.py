@@ -1,6 +1,6 @@
 """Running test code on a fake GPU."""
 
-from toolkit._seam.inspect import launches
+from toolkit._seam.fake_gpu import launches
 from toolkit.compiler.call import tensors_with_state
 from toolkit.compiler.places import FakeGpu
 from toolkit.records.target import lookup

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.course import ROOT
-from toolkit._seam.inspect import pretend
+from toolkit._seam.fake_gpu import setup
 from toolkit.processes import isolated
 
 PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,13 +27,13 @@ def pages_with(fence, *marks):
 
 @pytest.mark.parametrize(("page", "fence"), pages_with("python") + pages_with("python gpu", pytest.mark.gpu))
 def test_examples_run(page, fence, tmp_path):
-    """A page's `python` blocks are one script. On a card, its `python gpu` blocks join them."""
+    """A page's `python` blocks are one script. On a GPU, its `python gpu` blocks join them."""
     if "transformers" in "".join(examples(page, "python")) and not find_spec("transformers"):
         pytest.skip("needs transformers, of the dev extra")
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page, "python" if fence == "python" else "python(?: gpu)?")))
     if fence == "python" and not torch.cuda.is_available():  # a fork has Inductor imported already
-        pretend.prepare()
+        setup.prepare()
         isolated(lambda: os.chdir(tmp_path) or runpy.run_path(str(script), run_name="__main__").clear())
         return
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)

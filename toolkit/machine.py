@@ -71,7 +71,7 @@ def _version(package: str) -> str | None:
 
 
 def current_platform(card: str) -> Platform:
-    """This process's versions, with the card (or processor) that a figure is about."""
+    """This process's versions, with the GPU (or processor) that a figure is about."""
     try:
         from triton import __version__ as triton_version  # its distribution has several names
     except ImportError:
@@ -90,7 +90,7 @@ def mismatch(platform: Platform) -> str:
 
 
 def target_of(device: torch.device | None = None) -> Target:
-    """A card of this machine, by default the current one."""
+    """A GPU of this machine, by default the current one."""
     card = torch.cuda.get_device_properties(device)
     return Target(
         card.name,

@@ -32,7 +32,7 @@ def assert_as_in_float64(got, fn, *args, tolerance=1e-4):
 
 
 def launched(call, tmp_path):
-    """(threads a block, registers) of each Triton kernel, as the card's profiler saw them."""
+    """(threads a block, registers) of each Triton kernel, as the GPU's profiler saw them."""
     call()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
@@ -173,8 +173,8 @@ def test_other_arguments_kernels_and_cards_fall_back_aloud(tune):
     assert_as_in_float64(tuning.compiled(x[1:1025]), fn, x[1:1025])
     with pytest.warns(ToolkitWarning, match="not in the tuning"):
         assert_as_in_float64(tuning.compiled(x), fn, x)
-    elsewhere = Tuning(replace(tuning.record, platform=replace(tuning.record.platform, card="Another card")))
-    with pytest.warns(ToolkitWarning, match="made on Another card"):
+    elsewhere = Tuning(replace(tuning.record, platform=replace(tuning.record.platform, card="Another GPU")))
+    with pytest.warns(ToolkitWarning, match="made on Another GPU"):
         fallen = elsewhere.apply(fn)
     assert_as_in_float64(fallen(x[:1024]), fn, x[:1024])
     assert fallen.pinned().pins and not fallen.pinned().pinned
@@ -233,7 +233,7 @@ def test_mutated_arguments_and_closures_are_restored(tune):
 def test_a_function_that_mutates_a_gigabyte_needs_no_room_for_a_copy(tune, monkeypatch):
     x = normal(1 << 28)
     before = x.cpu()
-    monkeypatch.setattr(memory, "WORKER_BYTES", 1 << 50)  # as on a card with no room to spare
+    monkeypatch.setattr(memory, "WORKER_BYTES", 1 << 50)  # as on a GPU with no room to spare
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
     tuning = tune(lambda x: x.mul_(2), x, trials=2, variants=False)

@@ -102,7 +102,7 @@ def test_a_mutated_gigabyte_is_restored_through_the_host(tune, monkeypatch, layo
     storage = torch.randn(rows * (width + 64) + 3, device="cuda")
     stride, offset = width + 64 * (layout == "padded"), 3 * (layout == "offset")
     x, before = storage.as_strided((rows, width), (stride, 1), offset), storage.cpu()
-    monkeypatch.setattr(memory, "WORKER_BYTES", 1 << 50)  # as on a card with no room to spare
+    monkeypatch.setattr(memory, "WORKER_BYTES", 1 << 50)  # as on a GPU with no room to spare
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
     tuning = tune(kernels.double_rows, x, width, stride, grid=(rows,), space={"BLOCK": [1024, 4096]})

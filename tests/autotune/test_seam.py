@@ -1,4 +1,4 @@
-"""What the tuner assumes of Inductor and Triton, checked for a card that is not here."""
+"""What the tuner assumes of Inductor and Triton, checked for a GPU that is not here."""
 
 import shutil
 import threading

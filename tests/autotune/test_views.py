@@ -64,7 +64,7 @@ def test_a_sweep_shows_where_the_winner_changes(recorded):
 def test_times_of_different_cards_are_not_drawn_together(recorded):
     tuning = recorded["rms_norm"]
     elsewhere = Tuning(replace(tuning.record, platform=replace(tuning.record.platform, card="NVIDIA L4")))
-    with pytest.raises(tk.ToolkitError, match="different cards"):
+    with pytest.raises(tk.ToolkitError, match="different GPUs"):
         tuning.plot("progress", beside=[elsewhere])
 
 

@@ -1,4 +1,4 @@
-"""The programs whose kernels were recorded on a card. `CASES[name](device)` gives a Program."""
+"""The programs whose kernels were recorded on a GPU. `CASES[name](device)` gives a Program."""
 
 from dataclasses import dataclass, field, replace
 

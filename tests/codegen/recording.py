@@ -1,4 +1,4 @@
-"""Record what plain torch.compile generates on a real card: `python -m tests.codegen.recording FILE [FULL [NAME...]]`.
+"""Record what plain torch.compile generates on a real GPU: `python -m tests.codegen.recording FILE [FULL [NAME...]]`.
 
 FILE gets digests, as in tests/codegen/recorded.json; FULL gets the wrappers themselves. The toolkit has no part
 in this. Kernels are generated but not compiled or launched, except where Inductor times them in order to choose.

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import toolkit as tk
-from toolkit._seam.inspect import mirror
+from toolkit._seam.fake_gpu import mirror
 from toolkit.codegen import inspecting
 from toolkit.compiler.call import Call
 from toolkit.compiler.places import OwnDevice
@@ -104,12 +104,12 @@ def test_an_interrupt_leaves_no_process(tmp_path):
 
 @pytest.mark.contract
 def test_backward_in_a_fork_of_a_process_whose_autograd_has_threads():
-    """The shim gives autograd devices, as a card does. It starts their threads once, so this needs a new process."""
+    """The shim gives autograd devices, as a GPU does. It starts their threads once, so this needs a new process."""
     code = """
 import os, torch
-from toolkit._seam.inspect import native
+from toolkit._seam.fake_gpu import shim
 from toolkit.processes import isolated
-native.install_shim(False, 0)
+shim.install_shim(False, 0)
 x = torch.ones(2, requires_grad=True)
 gradient = lambda: torch.autograd.grad((x * 3).sum(), x)[0].tolist()
 gradient()
@@ -142,7 +142,7 @@ def test_mirrored_tensors_keep_their_layout_and_get_values_when_asked():
 
 @pytest.mark.contract
 def test_capturing_in_this_process_leaves_dynamo_and_tensors_as_they_were():
-    """A real card takes this path. Matmuls alone keep it quick on the CPU, since they need no C++."""
+    """A real GPU takes this path. Matmuls alone keep it quick on the CPU, since they need no C++."""
 
     def step(x, w):
         y = x @ w

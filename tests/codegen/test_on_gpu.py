@@ -1,4 +1,4 @@
-"""With a real card: inspecting on it, inspecting for another after CUDA was used, and against its driver."""
+"""With a real GPU: inspecting on it, inspecting for another after CUDA was used, and against its driver."""
 
 import ctypes
 import subprocess
@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import toolkit as tk
 from tests.codegen import handwritten
 from tests.support import on_target
-from toolkit._seam import binaries
 from toolkit._seam.inductor import autotuners
+from toolkit._seam.triton import binaries
 
 pytestmark = pytest.mark.gpu
 

@@ -1,4 +1,4 @@
-"""With no GPU, we generate what plain torch.compile generated on a real card (see recording.py)."""
+"""With no GPU, we generate what plain torch.compile generated on a real GPU (see recording.py)."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ import toolkit as tk
 from tests.codegen import recording
 from tests.codegen.programs import CASES
 from tests.support import on_target
-from toolkit._seam.inspect import attention
+from toolkit._seam.fake_gpu import attention
 from toolkit.codegen import TARGETS
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
@@ -20,7 +20,7 @@ same_torch = pytest.mark.skipif(
 )
 # These few stand for all in `make contract`. `make test-all-torches` compares every program.
 QUICK = ("convolutions", "attention_masked", "layer_norm_dynamic", "jagged_dynamic")
-# The card timed its way to another answer than ours: (the graph, how many of its kernels we lack, the guess).
+# The GPU timed its way to another answer than ours: (the graph, how many of its kernels we lack, the guess).
 TIMED = {
     "mm_template": (0, 1, "template of 1 mm call"),
     "mm_template_dynamic": (0, 1, "template of 1 mm call"),

@@ -1,4 +1,4 @@
-"""Any card with no GPU, the user's process left as it was, and bad input."""
+"""Any GPU with no GPU, the user's process left as it was, and bad input."""
 
 import json
 import os

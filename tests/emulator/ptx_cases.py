@@ -1,4 +1,4 @@
-"""What is recorded on a card: every instruction form that an H100 has, and whole programs, with their inputs."""
+"""What is recorded on a GPU: every instruction form that an H100 has, and whole programs, with their inputs."""
 
 import itertools
 import json

@@ -1,6 +1,6 @@
-"""Record what a card computes for every PTX form that the evaluator knows, through Triton's inline asm.
+"""Record what a GPU computes for every PTX form that the evaluator knows, through Triton's inline asm.
 
-python -m tests.emulator.record_ptx                 # on a card: replaces the recording that the tests compare with
+python -m tests.emulator.record_ptx                 # on a GPU: replaces the recording that the tests compare with
 python -m tests.emulator.record_ptx --assemble      # anywhere: only compiles the kernels, for sm_90
 """
 

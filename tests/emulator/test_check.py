@@ -1,4 +1,4 @@
-"""tk.check passes right ops and catches planted faults. With a card, the GPU form runs on it."""
+"""tk.check passes right ops and catches planted faults. With a GPU, the GPU form runs on it."""
 
 import ctypes
 import time
@@ -65,7 +65,7 @@ def test_a_file_of_the_first_version_still_loads():
 def test_a_tolerance_that_only_holds_in_emulation_is_called_out():
     op = tk.inline_asm("tanh.approx.f32 $0, $1;", reference=torch.tanh)
     report = tk.check(op, torch.randn(50), target="h100", vary=(), **GPU)
-    assert report.ok and "allows a card more error than this tolerance" in repr(report)
+    assert report.ok and "allows a GPU more error than this tolerance" in repr(report)
 
 
 def test_an_off_by_one_index_is_caught_and_cut_down():
@@ -287,5 +287,5 @@ def test_a_kernel_that_ends_cuda_is_a_failed_row():
         return lowerings.ops.inline_asm_elementwise(load(index), asm=asm)
 
     report = tk.check(lowerings.lowered("traps", torch.clone, element), torch.randn(9), vary=["sizes"], **GPU)
-    assert failed(report) == ["size 1"] and "failed on the card" in report.failures[0].note
+    assert failed(report) == ["size 1"] and "failed on the GPU" in report.failures[0].note
     assert torch.ones(2, device="cuda").sum().item() == 2

@@ -1,4 +1,4 @@
-"""What is wrong on a card, or undefined there, raises with the kernel and the line."""
+"""What is wrong on a GPU, or undefined there, raises with the kernel and the line."""
 
 import pytest
 import torch
@@ -99,7 +99,7 @@ def test_a_fault_is_named(fault, says):
         ((0, 4), {}, "grid= goes with a @triton.jit kernel"),
         ((0,), {"grid": (1,)}, "missing a required argument: 'BLOCK'"),
         ((0, 4), {"grid": 4}, "Give a tuple"),
-        ((0, 4), {"grid": (1, 65536)}, "past a card's limit"),
+        ((0, 4), {"grid": (1, 65536)}, "past a GPU's limit"),
         ((0, 4), {"grid": (1,), "BLOKC": 4}, "BLOKC"),
         (([0], 4), {"grid": (1,)}, "shift is a list"),
     ],

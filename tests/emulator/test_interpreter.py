@@ -1,4 +1,4 @@
-"""Hand-written kernels against eager PyTorch. With a card the same tests run on it, which checks their expectations."""
+"""Hand-written kernels against eager PyTorch. With a GPU the same tests run on it, which checks their expectations."""
 
 import math
 

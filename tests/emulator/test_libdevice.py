@@ -1,4 +1,4 @@
-"""Every function in Triton's libdevice table: against mpmath here, and against the card where there is one."""
+"""Every function in Triton's libdevice table: against mpmath here, and against the GPU where there is one."""
 
 import importlib.util
 import inspect
@@ -96,7 +96,7 @@ def test_the_card_agrees(part, tmp_path):
         loose = 1e-4 if "fast_" in symbol or "rcp64h" in symbol else 1e-5 if ours.itemsize == 4 else 1e-11
         exact = not ours.is_floating_point() or (re.search(r"_r[nzdu]$|_as_", symbol) and "rsqrt" not in symbol)
         wrong = ~torch.isclose(ours, theirs, *((0, 0) if exact else (loose, loose)), equal_nan=True)
-        if symbol in ("__nv_jn", "__nv_jnf"):  # at zero the card's recurrence gives NaN, and the true value is 0
+        if symbol in ("__nv_jn", "__nv_jnf"):  # at zero the GPU's recurrence gives NaN, and the true value is 0
             wrong &= ~(theirs.isnan() & (ours == 0))
         return [(symbol, i, ours[i].item(), theirs[i].item()) for i in wrong.nonzero().flatten().tolist()]
 

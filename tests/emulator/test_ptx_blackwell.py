@@ -9,7 +9,7 @@ from fractions import Fraction
 import pytest
 import torch
 
-from toolkit._seam.lowering import assembler
+from toolkit._seam.triton import assembler
 from toolkit.emulator.ptx import evaluate
 from toolkit.emulator.ptx.forms import QUAD, WIDTHS, all_forms
 

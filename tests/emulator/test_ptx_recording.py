@@ -1,4 +1,4 @@
-"""The PTX evaluator against what a card computed. `record_ptx.py` makes the recording."""
+"""The PTX evaluator against what a GPU computed. `record_ptx.py` makes the recording."""
 
 import re
 from functools import cache
@@ -60,7 +60,7 @@ def halves(bits, kind):
 
 
 def beyond_the_bound(case, inputs, recorded):
-    """The card must lie between the evaluator's two extremes, and agree on NaN, infinity and the sign of zero."""
+    """The GPU must lie between the evaluator's two extremes, and agree on NaN, infinity and the sign of zero."""
     kind = case.inputs[0]
     with np.errstate(all="ignore"):
         card, x = halves(recorded[0], kind), halves(unsigned(inputs[0]), kind)

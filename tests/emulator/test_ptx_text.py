@@ -26,7 +26,7 @@ F32 = [torch.float32]
         ("cvt.rs.f16.f32 $0, $1, $1;", "cvt.rs.f16.f32 is not a form of cvt"),
         ("cvt.rs.satfinite.e4m3x4.f32 $0, {$1, $1}, $1;", "four values as a vector"),
         ("cvt.rs.satfinite.e4m3x4.f32 $0, $1, $1;", "four values as a vector"),
-        ("fma.rz.bf16x2 $0, $1, $1, $1;", "fma.rz.bf16x2 is not a form"),  # ptxas takes it, and a card rounds wrongly
+        ("fma.rz.bf16x2 $0, $1, $1, $1;", "fma.rz.bf16x2 is not a form"),  # ptxas takes it, and a GPU rounds wrongly
         ("tahn.approx.f32 $0, $1;", "Did you mean tanh"),
         ("tanh.f32 $0, $1;", "nearest are tanh.approx.f32"),
         ("add.f32 $0, $1;", "takes 3 operands, not 2"),

@@ -6,7 +6,7 @@ import torch
 import toolkit as tk
 from tests.lowering.harness import Case, check, each_form, randn, refusal
 from toolkit import library, ops
-from toolkit._seam.lowering import assembler
+from toolkit._seam.triton import assembler
 from toolkit.lowering.kernel import TensorType
 
 asm = tk.inline_asm

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.rewrites.harness import LOOPED, Case, capture, load
-from toolkit._seam import binaries
 from toolkit._seam.inductor import autotuners
+from toolkit._seam.triton import binaries
 from toolkit.autotune import rewrites
 from toolkit.autotune.rewrites import Kernel, accesses, index, match, need, symbol, text
 from toolkit.autotune.rewrites.registry import REWRITES

@@ -44,7 +44,7 @@ def one_kernel() -> Figures:
 
 
 def _gpt2_once(how: str) -> dict[str, float]:
-    """Forward and backward of the 12-layer model on 128 tokens. The plain compile is for the CPU: there is no card."""
+    """Forward and backward of the 12-layer model on 128 tokens. The plain compile is for the CPU: there is no GPU."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import toolkit as tk
 from toolkit import library
-from toolkit._seam.lowering import by_hand
+from toolkit._seam.inductor.lowering import by_hand
 
 NEEDS_GPU = True
 MAX_LEN, ROWS, WIDTH = 200, 8192, 128

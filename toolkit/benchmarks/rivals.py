@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import toolkit as tk
-from toolkit._seam.inspect import pretend
+from toolkit._seam.fake_gpu import setup
 from toolkit._seam.tensors import tensors_in
 from toolkit.autotune.benching import distinct_bytes
 from toolkit.benchmarks import liger
@@ -27,7 +27,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def cold_caches() -> Any:
-    return pretend.cold_caches(_scratch().name)
+    return setup.cold_caches(_scratch().name)
 
 
 def from_cold(make: Callable[[], Any], args: Sequence[Any]) -> tuple[Any, float]:

@@ -1,4 +1,4 @@
-"""See: the code that a function compiles to, for any card, with the reasons."""
+"""See: the code that a function compiles to, for any GPU, with the reasons."""
 
 from toolkit.codegen.compilation import Compilation, Graph
 from toolkit.codegen.diffing import diff

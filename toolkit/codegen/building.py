@@ -29,13 +29,13 @@ def source_lines(kernel: KernelRecord, stage: str, text: str) -> list[int | None
 
 def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | ToolkitError]:
     """Each kernel's binary for its `config`. This executes `kernel.module`, so it is never given a loaded record."""
-    from toolkit._seam.inspect import pretend
+    from toolkit._seam.fake_gpu import setup
     from toolkit.kernels.building import build_all
 
     def key(kernel: KernelRecord) -> str:
         return f"{kernel.module}{kernel.config}{kernel.sizes}"
 
-    pretend.warm_up()
+    setup.warm_up()
     distinct = {key(kernel): kernel for kernel in kernels}
     built = dict(
         zip(distinct, build_all([partial(_build, kernel, target) for kernel in distinct.values()]), strict=True)
@@ -52,13 +52,14 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
 
 def _build(kernel: KernelRecord, target: Target) -> Built:
     """In a worker."""
-    from toolkit._seam import binaries, patching
+    from toolkit._seam import patching
+    from toolkit._seam.fake_gpu import setup
     from toolkit._seam.inductor import autotuners
-    from toolkit._seam.inspect import pretend
+    from toolkit._seam.triton import binaries
     from toolkit._seam.triton.configs import config_dict
     from toolkit.codegen import kernel_records
 
-    pretend.use_private_caches(patching.Patches(), "inductor")
+    setup.use_private_caches(patching.Patches(), "inductor")
     loaded = autotuners.load(kernel.module, kernel.function)
     # A record keeps a setting such as a dtype as text. The module has the object.
     same = (config for config in loaded.configs if kernel_records.settings(config) == kernel.config)

@@ -95,7 +95,7 @@ class Compilation(Result[CompilationRecord]):
 
     @property
     def guesses(self) -> list[str]:
-        """Everything that a card would have decided by timing. Empty if a card did."""
+        """Everything that a GPU would have decided by timing. Empty if a GPU did."""
         return views.guesses(self.record)
 
     @property
@@ -116,7 +116,7 @@ class Compilation(Result[CompilationRecord]):
         return self._again is not None
 
     def retarget(self, target: Any) -> "Compilation":
-        """The same call inspected for another card. For this, a compilation keeps the function and its arguments.
+        """The same call inspected for another GPU. For this, a compilation keeps the function and its arguments.
 
         >>> tk.diff(c, c.retarget("a100"))
         """

@@ -179,7 +179,7 @@ KERNEL_RULES: list[Callable[[KernelRecord, Target], Iterator[Finding]]] = [
 
 def _config(kernel: KernelRecord) -> str:
     settings = [f"{name}={value}" for name, value in kernel.config.items() if (name, value) != ("num_stages", 1)]
-    return ", ".join(settings) + " (a guess: a card may pick another candidate)" * (kernel.config_basis == "guessed")
+    return ", ".join(settings) + " (a guess: a GPU may pick another candidate)" * (kernel.config_basis == "guessed")
 
 
 def of_kernel(kernel: KernelRecord, target: Target) -> tuple[Finding, ...]:

@@ -93,7 +93,7 @@ class Kernel(Result[KernelRecord]):
     ttgir = property(lambda self: self.stage("ttgir"), doc="Triton's IR with layouts: which thread holds what.")
     llir = property(lambda self: self.stage("llir"), doc="LLVM's IR.")
     ptx = property(lambda self: self.stage("ptx"), doc="NVIDIA's virtual assembly.")
-    sass = property(lambda self: self.stage("sass"), doc="The card's own instructions; on AMD, the AMDGCN.")
+    sass = property(lambda self: self.stage("sass"), doc="The GPU's own instructions; on AMD, the AMDGCN.")
     amdgcn = property(lambda self: self.stage("amdgcn"), doc="AMD's assembly.")
     registers = property(lambda self: self.binary.registers, doc="32-bit registers a thread.")
     spills = property(lambda self: self.binary.spills, doc="Registers stored to memory for want of room.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.inspect.draft import KernelDraft
+from toolkit._seam.inductor.watching.draft import KernelDraft
 from toolkit._seam.triton.configs import as_config, config_dict
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.kernel import Access, Argument, KernelRecord, Origin, Setting
@@ -32,7 +32,7 @@ def cpp_record(name: str, graph: str, draft: KernelDraft) -> KernelRecord:
 
 
 def triton_record(name: str, graph: str | None, draft: KernelDraft, kernel: Any, winner: Any = None) -> KernelRecord:
-    """`kernel` has its candidate configs still. `winner` is the config that a card launched, if one did."""
+    """`kernel` has its candidate configs still. `winner` is the config that a GPU launched, if one did."""
     text = GeneratedKernel.of(kernel)
     module, function, source, module_lines = text.text, text.name, text.listing, text.listing_lines
     kind = _kind(kernel, module)

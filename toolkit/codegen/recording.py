@@ -1,7 +1,7 @@
 """The observer behind `tk.inspect`."""
 
-from toolkit._seam.inspect import host, launches, pretend
-from toolkit._seam.inspect.capture import Capture
+from toolkit._seam.fake_gpu import host, launches, setup
+from toolkit._seam.inductor.watching.capture import Capture
 from toolkit._seam.patching import Patches
 from toolkit.compiler.compiling import Observer
 
@@ -15,5 +15,5 @@ class Recorder(Observer):
     def watch(self, patches: Patches) -> None:
         if not self.runs_kernels:
             launches.load_without_compiling(patches)
-            pretend.compile_backward_at_once(self.backward)
+            setup.compile_backward_at_once(self.backward)
         self.capture = Capture(patches, None if self.runs_kernels else host.active())

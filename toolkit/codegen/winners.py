@@ -15,7 +15,7 @@ def against_defaults(tuning: Any) -> Difference:
     if not isinstance(record, TuningRecord):
         raise ToolkitError(f"diff takes two compilations or one tuning, not one {type(tuning).__name__}.")
     if record.basis == "compiled":
-        raise ToolkitError("This tuning was compiled for a target, so nothing won. Tune on a card.")
+        raise ToolkitError("This tuning was compiled for a target, so nothing won. Tune on a GPU.")
     changes = tuple(filter(None, map(_change, sorted(record.used, key=time_us, reverse=True))))
     shape = changes_between({"code shape": DEFAULT}, {"code shape": record.code_shape})
     return Difference(record.name, "its winners", (), shape, changes, len(record.used) - len(changes), origin(record))

@@ -8,7 +8,7 @@ import torch
 
 from toolkit import machine
 from toolkit._seam.inductor import backend
-from toolkit._seam.inspect import gluon
+from toolkit._seam.inductor.watching import gluon
 from toolkit._seam.patching import Patches
 from toolkit.compiler.call import Call
 from toolkit.compiler.callables import CompiledFunction, split

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from toolkit._seam import writes
 from toolkit._seam.dynamo import isolation
-from toolkit._seam.inspect import launches, mirror, placement, pretend
-from toolkit._seam.inspect.host import OnHost
-from toolkit._seam.inspect.stand_in_ops import StandInOps
-from toolkit._seam.interpreter import child
+from toolkit._seam.fake_gpu import emulating, launches, mirror, placement, setup
+from toolkit._seam.fake_gpu.host import OnHost
+from toolkit._seam.fake_gpu.stand_in_ops import StandInOps
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton import driver
 from toolkit.compiler import counting
@@ -50,7 +49,7 @@ class OwnDevice(Where):
 
     def run(self, work: Callable[[Patches], T], inputs: Sequence[Tensor] = ()) -> T:
         def apart(patches: Patches) -> T:
-            pretend.use_private_caches(patches, "inductor-on-gpu")
+            setup.use_private_caches(patches, "inductor-on-gpu")
             isolation.compile_apart(patches)
             patches.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self.undo:
@@ -97,7 +96,7 @@ class InChild(Where):
 
     def _prepare(self) -> mirror.Mirror:
         """In the parent: do once what each child would repeat."""
-        pretend.warm_up()
+        setup.warm_up()
         return mirror.Mirror()
 
     def _enter(self, patches: Patches, inputs: Sequence[Tensor], gpu_tensors: mirror.Mirror) -> Context:
@@ -112,8 +111,8 @@ class Cpu(InChild):
     threads: int | None = None
 
     def _enter(self, patches: Patches, inputs: Sequence[Tensor], gpu_tensors: mirror.Mirror) -> Context:
-        child.hide_the_gpu()
-        pretend.compile_for_cpu(patches, self.threads)
+        emulating.hide_the_gpu()
+        setup.compile_for_cpu(patches, self.threads)
         isolation.start_afresh()
         if any(tensor.is_meta for tensor in inputs):
             placement.trace_as(patches, torch.device("cpu"))
@@ -132,7 +131,7 @@ class FakeGpu(InChild):
     target: Target
 
     def _prepare(self) -> mirror.Mirror:
-        pretend.prepare()
+        setup.prepare()
         return super()._prepare()
 
     def _enter(self, patches: Patches, inputs: Sequence[Tensor], gpu_tensors: mirror.Mirror) -> Context:
@@ -140,7 +139,7 @@ class FakeGpu(InChild):
         for tensor in inputs:
             if "cuda" in devices or ("meta" in devices and tensor.ndim == 0):
                 placement.keep_on_host(tensor)
-        pretend.pretend(self.target)
+        setup.install(self.target)
         if "cuda" not in devices:
             placement.trace_devices_as(patches, {"cpu", *devices})
         gpu_tensors.move_to_host(ask_parent)

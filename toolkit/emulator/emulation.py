@@ -46,7 +46,7 @@ def emulate(
     >>> y = tk.emulate(lambda x: x.softmax(-1), x, target="h100", config={"XBLOCK": 2})
     """
     machine.require("tk.emulate", "torch", "triton")
-    from toolkit._seam.interpreter import kernels
+    from toolkit._seam.triton.interpreter import binding
     from toolkit._seam.triton.jit import is_kernel
     from toolkit.compiler.compiling import default_target, plan_for_tool
     from toolkit.emulator import launching
@@ -65,8 +65,8 @@ def emulate(
     if grid is not None:
         if backward or not (configs.choice is None or isinstance(configs.choice, Mapping)):
             raise ToolkitError("A @triton.jit kernel has no backward pass, and its config is a dict of its settings.")
-        launch = kernels.of_jit(fn, grid, args, {**call.kwargs, **(configs.choice or {})})
-        return launching.execute(kernels.on_card(launch, gpu.arch), bounds, Numerics())
+        launch = binding.of_jit(fn, grid, args, {**call.kwargs, **(configs.choice or {})})
+        return launching.execute(binding.on_card(launch, gpu.arch), bounds, Numerics())
     if not callable(fn):
         raise ToolkitError(f"A {type(fn).__name__} cannot be called. Pass a function or a module, then its arguments.")
     return _Emulation(call, plan_for_tool(fn, options, dynamic), gpu, configs, bounds).run(backward)
@@ -163,7 +163,7 @@ class _Emulation:
         return [self.known[key] for key in keys]
 
     def _in_child(self, seeds: Sequence[Tensor | None] | bool | None) -> _Outcome:
-        from toolkit._seam.interpreter import kernels
+        from toolkit._seam.triton.interpreter import binding
         from toolkit.compiler.compiling import compile
         from toolkit.compiler.places import FakeGpu
         from toolkit.emulator import launching
@@ -172,9 +172,9 @@ class _Emulation:
 
         launched = []
 
-        def run(launch: kernels.Launch) -> None:
+        def run(launch: binding.Launch) -> None:
             launched.append(launch.name)
-            launching.execute(kernels.on_card(launch, self.target.arch), self.bounds, Numerics())
+            launching.execute(binding.on_card(launch, self.target.arch), self.bounds, Numerics())
 
         def work(compiled: Any) -> bytes:
             outcome = self._work(compiled, seeds)
@@ -184,7 +184,7 @@ class _Emulation:
             return transport.dumps(outcome)
 
         def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
-            run(kernels.of_generated(kernel, self.configs.of(kernel), args))
+            run(binding.of_generated(kernel, self.configs.of(kernel), args))
 
         return transport.loads(compile(self.call, self.plan, FakeGpu(self.target), [Launches(on_launch, run)], work))
 

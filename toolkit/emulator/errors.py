@@ -4,7 +4,7 @@ from toolkit.errors import ToolkitError
 
 
 class EmulationError(ToolkitError):
-    """A kernel did something that is wrong on a card too, or something that cannot be emulated."""
+    """A kernel did something that is wrong on a GPU too, or something that cannot be emulated."""
 
 
 class OutOfBounds(EmulationError):

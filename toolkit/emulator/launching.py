@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._seam.interpreter import kernels, walker
-from toolkit._seam.interpreter.builder import Builder
-from toolkit._seam.interpreter.values import Fault
 from toolkit._seam.triton.configs import config_dict
+from toolkit._seam.triton.interpreter import binding, walker
+from toolkit._seam.triton.interpreter.builder import Builder
+from toolkit._seam.triton.interpreter.values import Fault
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.memory import Memory, Stray
 from toolkit.emulator.numerics import Numerics
@@ -39,25 +39,25 @@ def run_generated(
     if config is None or isinstance(config, Mapping):
         candidates = kernel.configs or [launcher.config for launcher in kernel.launchers]
         config = {**config_dict(candidates[0]), **(config or {})}
-    execute(kernels.of_generated(kernel, config, tuple(args)), bounds, numerics or Numerics())
+    execute(binding.of_generated(kernel, config, tuple(args)), bounds, numerics or Numerics())
 
 
 def run_jit(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-    """What `kernel[grid](*args, **kwargs)` does on a card, for a hand-written `@triton.jit` kernel.
+    """What `kernel[grid](*args, **kwargs)` does on a GPU, for a hand-written `@triton.jit` kernel.
 
     >>> run_jit(add_kernel, (4,), x, y, out, 1000, BLOCK=256)
     """
-    execute(kernels.of_jit(kernel, grid, args, kwargs), "tensor", Numerics())
+    execute(binding.of_jit(kernel, grid, args, kwargs), "tensor", Numerics())
 
 
-def execute(launch: kernels.Launch, bounds: str, numerics: Numerics) -> None:
+def execute(launch: binding.Launch, bounds: str, numerics: Numerics) -> None:
     """Run every program of a launch."""
-    tensors = dict(kernels.tensors(launch))
+    tensors = dict(binding.tensors(launch))
     for name, tensor in tensors.items():
         if tensor.device.type != "cpu":
             raise EmulationError(f"The argument {name} of {launch.name} is on {tensor.device}. Emulate on CPU tensors.")
     if not all(0 <= size <= limit for size, limit in zip(launch.grid, MAX_GRID, strict=True)):
-        raise EmulationError(f"The grid {launch.grid} of {launch.name} is past a card's limit of {MAX_GRID}.")
+        raise EmulationError(f"The grid {launch.grid} of {launch.name} is past a GPU's limit of {MAX_GRID}.")
     stray_loads: dict[Any, str] = {}  # the first at each line
     running: dict[int, Callable[[], tuple[ProgramId, walker.Place]]] = {}  # each worker has a thread of its own
 
@@ -85,7 +85,7 @@ def execute(launch: kernels.Launch, bounds: str, numerics: Numerics) -> None:
             for program in programs:
                 builder.set_grid_idx(*program)
                 try:
-                    tape.run(lambda: thread.call(launch.function, kernels.arguments(launch, thread)))
+                    tape.run(lambda: thread.call(launch.function, binding.arguments(launch, thread)))
                 except Exception as error:
                     raise _located(error, launch, program, tape.replaying_at or thread.place) from None
 
@@ -105,7 +105,7 @@ def _same(now: list[Any], before: list[Any]) -> bool:
     )
 
 
-def _located(error: Exception, launch: kernels.Launch, program: ProgramId, place: walker.Place) -> EmulationError:
+def _located(error: Exception, launch: binding.Launch, program: ProgramId, place: walker.Place) -> EmulationError:
     cause: BaseException = error
     while cause.__cause__ is not None and not isinstance(cause, (Fault, ToolkitError)):
         cause = cause.__cause__  # the front end wraps what a built-in raises
@@ -115,7 +115,7 @@ def _located(error: Exception, launch: kernels.Launch, program: ProgramId, place
     return (OutOfBounds if isinstance(cause, Stray) else EmulationError)(_message(problem, launch, program, place))
 
 
-def _message(problem: str, launch: kernels.Launch, program: ProgramId, place: walker.Place) -> str:
+def _message(problem: str, launch: binding.Launch, program: ProgramId, place: walker.Place) -> str:
     calls = walker.describe(place)
     lines = [f"  {name}, line {line}: {text:.200}" for name, line, text in calls[:1] + calls[1:][-1:]]
     ending = "" if "\n" in problem or problem.endswith(".") else "."

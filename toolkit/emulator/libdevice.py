@@ -1,7 +1,7 @@
 """NVIDIA's libdevice and AMD's ocml, by symbol.
 
 A function that is one PTX instruction runs as that instruction. The others are computed in float64 and rounded once,
-so they are at least as close to the true value as a card's, which may be off by a few ULP.
+so they are at least as close to the true value as a GPU's, which may be off by a few ULP.
 """
 
 import re
@@ -13,7 +13,7 @@ import mpmath
 import numpy as np
 import torch
 
-from toolkit._seam.interpreter.values import Fault
+from toolkit._seam.triton.interpreter.values import Fault
 from toolkit.emulator.floats import Array
 from toolkit.emulator.ptx.binding import Element, execute
 
@@ -154,7 +154,7 @@ def _function(symbol: str) -> Callable[[Sequence[Array], np.dtype[Any]], Array]:
             return lambda xs, result: _RAW[name](*xs).astype(result)
         if name in _REAL:
             return lambda xs, out: _REAL[name](*(x.astype(float) if x.dtype.kind == "f" else x for x in xs)).astype(out)
-    raise Fault(f"the emulator has no function {symbol}. Write it with tl.math, or run this kernel on a card")
+    raise Fault(f"the emulator has no function {symbol}. Write it with tl.math, or run this kernel on a GPU")
 
 
 def call(symbol: str, arguments: Sequence[Array], result: np.dtype[Any]) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit._seam.interpreter.values import Fault, address_of
+from toolkit._seam.triton.interpreter.values import Fault, address_of
 from toolkit.emulator.floats import Array
 
 _HOW_TO_GO_ON = 'If the kernel drops the value, as some of Inductor\'s do, tk.emulate(..., bounds="warn") goes on'

@@ -1,4 +1,4 @@
-"""A card's arithmetic, as Triton's interpreter needs it. Types go by Triton's names."""
+"""A GPU's arithmetic, as Triton's interpreter needs it. Types go by Triton's names."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._seam.interpreter.values import Fault
+from toolkit._seam.triton.interpreter.values import Fault
 from toolkit.emulator import floats, libdevice, ptx
 from toolkit.emulator.floats import Array, Format
 from toolkit.emulator.ptx.binding import Element, execute

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit._seam.inspect import launches
-from toolkit._seam.interpreter import child, kernels
+from toolkit._seam.fake_gpu import emulating, launches
 from toolkit._seam.patching import Patches
+from toolkit._seam.triton.interpreter import binding
 from toolkit.compiler.compiling import Observer
 
 
@@ -15,8 +15,8 @@ class Launches(Observer):
     """`generated` gets each kernel that a wrapper launches, with its arguments, and `by_hand` each other launch."""
 
     generated: Callable[[Any, tuple[Any, ...]], None]
-    by_hand: Callable[[kernels.Launch], None]
+    by_hand: Callable[[binding.Launch], None]
 
     def watch(self, patches: Patches) -> None:
         launches.on_launch(patches, self.generated)
-        child.emulate_on_host(self.by_hand)
+        emulating.emulate_on_host(self.by_hand)

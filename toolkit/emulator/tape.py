@@ -7,7 +7,7 @@ and each decision that control flow took. A program that decides otherwise is wa
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from toolkit._seam.interpreter.builder import EFFECTS
+from toolkit._seam.triton.interpreter.builder import EFFECTS
 
 MAX_BYTES = 128 << 20  # of the values that one program may keep alive for the tape
 

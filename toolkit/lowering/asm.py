@@ -1,4 +1,4 @@
-"""Inline assembly in the language: `ops.asm`, and what stands in for it where there is no card."""
+"""Inline assembly in the language: `ops.asm`, and what stands in for it where there is no GPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.lowering import assembler
-from toolkit._seam.lowering.triton_ops import AsmCall
+from toolkit._seam.inductor.lowering.triton_ops import AsmCall
+from toolkit._seam.triton import assembler
 from toolkit.errors import ToolkitError
 from toolkit.lowering import dtypes, ir, operands, tracing
 from toolkit.lowering.dtypes import Strength
@@ -27,7 +27,7 @@ class BoundAsm:
     expansion: tuple[tuple[Expr, ...], tuple[Expr, ...]] | None
 
     def run(self, op: str, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """The eager form: the assembly itself on a card, and elsewhere its reference or the PTX evaluator."""
+        """The eager form: the assembly itself on a GPU, and elsewhere its reference or the PTX evaluator."""
         call = self.call
         tensors = torch.broadcast_tensors(*(t.to(dtype) for t, dtype in zip(tensors, call.inputs, strict=True)))
         if tensors[0].is_cuda:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.values import FUNCTIONS, Value
 

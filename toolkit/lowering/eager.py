@@ -166,5 +166,5 @@ class _Evaluator:
         return torch.where(index < 0, index + size, index).clamp(0, max(size - 1, 0))
 
     def any(self, flags: torch.Tensor) -> bool:
-        # Reading a flag back waits for the card, which a CUDA graph cannot record.
+        # Reading a flag back waits for the GPU, which a CUDA graph cannot record.
         return not (flags.is_cuda and torch.cuda.is_current_stream_capturing()) and bool(flags.any())

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from toolkit._seam.lowering import fake_calls, graphs
-from toolkit._seam.lowering.graphs import example
+from toolkit._seam.dynamo import fake_calls, graphs
+from toolkit._seam.dynamo.graphs import example
 from toolkit.lowering import spellings
 from toolkit.lowering.spellings import Spelling
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.lowering import loops
-from toolkit._seam.lowering.loops import Box, ops
+from toolkit._seam.inductor.lowering import loops
+from toolkit._seam.inductor.lowering.loops import Box, ops
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.ir import Array, Program

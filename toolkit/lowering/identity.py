@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit._seam.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering.fingerprint import digest
 
 # Code in these is not copied.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from toolkit._seam.dynamo import frames
-from toolkit._seam.lowering import cache_keys, dispatch, loops, sizes
+from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, sizes
 from toolkit.lowering import batching, derivative, eager, emit, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.fingerprint import fingerprint
@@ -122,7 +122,7 @@ class Kernel:
         cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
         program, outputs = self._prepare(self._complete(args))
-        self._check_assembly(program, None)  # the card has its say in the lowering, where an error is no graph break
+        self._check_assembly(program, None)  # the GPU has its say in the lowering, where an error is no graph break
         return self._pack(outputs)
 
     def _lower(self, *args: Any) -> Any:

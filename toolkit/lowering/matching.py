@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from toolkit._seam.lowering import graphs
-from toolkit._seam.lowering.graphs import REQUIRED, example
+from toolkit._seam.dynamo import graphs
+from toolkit._seam.dynamo.graphs import REQUIRED, example
 from toolkit.lowering import spellings
 from toolkit.lowering.effects import Effects
 from toolkit.lowering.errors import DefinitionError, placed, raising_line

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from toolkit._seam.dynamo import frames
-from toolkit._seam.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering import showing, signature, tracing
 from toolkit.lowering.definition import Definition
 from toolkit.lowering.errors import DefinitionError, Line, current_line, placed

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import torch
 
-from toolkit._seam.lowering.triton_ops import AsmCall
+from toolkit._seam.inductor.lowering.triton_ops import AsmCall
 from toolkit.lowering import asm_text, dtypes
 from toolkit.lowering.asm_text import WIDTHS, Register
 from toolkit.lowering.errors import DefinitionError

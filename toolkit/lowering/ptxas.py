@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
-from toolkit._seam.lowering import assembler
-from toolkit._seam.lowering.triton_ops import AsmCall
+from toolkit._seam.inductor.lowering.triton_ops import AsmCall
+from toolkit._seam.triton import assembler
 from toolkit.lowering import asm_text, dtypes
 from toolkit.lowering.errors import DefinitionError
 
-# Where no card is named, the text has to suit only one of these.
+# Where no GPU is named, the text has to suit only one of these.
 _ANY_CARD = (90, 100, 120, 80)
 
 
 def check(op: str, call: AsmCall, device: torch.device | None) -> None:
-    """Raise unless the card of `device` can run the assembly. For a CPU or no device, any card will do."""
+    """Raise unless the GPU of `device` can run the assembly. For a CPU or no device, any GPU will do."""
     card = assembler.card(device) if device is not None and device.type == "cuda" else None
     amd = asm_text.is_amd(call.text, call.constraints)
     if card is not None and amd != isinstance(card, str):

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from toolkit._seam.lowering import sizes
+from toolkit._seam.inductor.lowering import sizes
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import Expr
 

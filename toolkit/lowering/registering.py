@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from toolkit._seam.lowering import overrides, verdicts
+from toolkit._seam.inductor.lowering import overrides, result_checks
 from toolkit.errors import ToolkitError
 from toolkit.lowering.errors import DefinitionError, Line, is_users, placed, raising_line
 
@@ -32,9 +32,12 @@ class Registration:
 
         def lower(*args: Any, **kwargs: Any) -> Any:
             try:
-                with verdicts.no_branching_on_values(is_users):
+                with result_checks.no_branching_on_values(is_users):
                     result = self._call(overload, args, kwargs)
-                    problem, line = verdicts.mismatch(result, verdicts.promised(overload, args, kwargs)), start
+                    problem, line = (
+                        result_checks.mismatch(result, result_checks.promised(overload, args, kwargs)),
+                        start,
+                    )
             except GuardOnDataDependentSymNode:
                 raise
             except Exception as error:
@@ -50,7 +53,7 @@ class Registration:
 
     def _call(self, overload: Any, args: Any, kwargs: Any) -> Any:
         """Pass every argument of the schema, or if the function does not take them all, those of the call."""
-        full_args, full_kwargs = verdicts.bound_arguments(overload, args, kwargs)
+        full_args, full_kwargs = result_checks.bound_arguments(overload, args, kwargs)
         try:
             inspect.signature(self.function).bind(*full_args, **full_kwargs)
         except (TypeError, ValueError):

@@ -10,8 +10,8 @@ from typing import Any
 import sympy
 import torch
 
-from toolkit._seam.lowering import loops, sizes
-from toolkit._seam.lowering.loops import ops
+from toolkit._seam.inductor.lowering import loops, sizes
+from toolkit._seam.inductor.lowering.loops import ops
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import Array, Expr
 from toolkit.lowering.primitives import PRIMITIVES

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from toolkit._seam.lowering import graphs
-from toolkit._seam.lowering.graphs import REQUIRED, Formal, example
+from toolkit._seam.dynamo import graphs
+from toolkit._seam.dynamo.graphs import REQUIRED, Formal, example
 
 _ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _ALIASES |= {"floordiv": "floor_divide", "mod": "remainder", "negative": "neg", "absolute": "abs", "clip": "clamp"}

@@ -9,8 +9,9 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from toolkit._seam.lowering import dispatch, fake_calls, graphs
-from toolkit._seam.lowering.graphs import REQUIRED, example
+from toolkit._seam.dynamo import fake_calls, graphs
+from toolkit._seam.dynamo.graphs import REQUIRED, example
+from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering import spellings
 from toolkit.lowering.effects import Effect, Effects, storages
 from toolkit.lowering.errors import DefinitionError

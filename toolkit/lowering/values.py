@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from toolkit._seam.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering import dtypes, tracing
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError

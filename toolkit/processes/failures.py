@@ -99,7 +99,7 @@ def _blame_inductor(chain: list[BaseException], summary: str) -> str | None:
         return None
     if any(file.startswith(_AUTOGRAD) for file in files[inside[-1] :]):
         return None
-    from toolkit._seam.inspect import blame, fx_text, origins
+    from toolkit._seam.inductor.watching import blame, fx_text, origins
 
     lines = [f"Inductor itself failed, with {summary}"]
     if node := blame.failing_node(cause):

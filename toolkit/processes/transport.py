@@ -21,7 +21,7 @@ class Parcel(NamedTuple):
     views: list[tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]]
 
     def open(self, device: str = "cpu") -> list[torch.Tensor]:
-        # torch's own allocations are aligned as a card's are, and NumPy's are not.
+        # torch's own allocations are aligned as a GPU's are, and NumPy's are not.
         storages = [torch.from_numpy(data).to(device, copy=True).untyped_storage() for data in self.storages]
         return [
             torch.empty(0, dtype=dtype, device=device).set_(storages[number], *layout)

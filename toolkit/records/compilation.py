@@ -80,7 +80,7 @@ class ExternCall(Record):
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to do a matmul, convolution or attention. `time_us` is there only if a card timed it."""
+    """One way to do a matmul, convolution or attention. `time_us` is there only if a GPU timed it."""
 
     name: str
     backend: str
@@ -139,9 +139,9 @@ class GraphRecord(Record):
 
 @dataclass(frozen=True, repr=False)
 class CompilationRecord(Record, kind="compilation", version=1):
-    """`target` is None for the CPU. `on_card` says that a real card compiled and ran it.
+    """`target` is None for the CPU. `on_card` says that a real GPU compiled and ran it.
 
-    `guesses` lists what was decided with no card, beyond each kernel's own `guessed`.
+    `guesses` lists what was decided with no GPU, beyond each kernel's own `guessed`.
     """
 
     function: str

@@ -39,7 +39,7 @@ class KernelChange:
 
 @dataclass(frozen=True, repr=False)
 class Difference(Record, kind="difference", version=1):
-    """False when both compile to the same code. `context` (card, versions, options) does not count toward that.
+    """False when both compile to the same code. `context` (GPU, versions, options) does not count toward that.
 
     `origin` says where any times in it come from.
     """

@@ -147,7 +147,7 @@ class Finding(Record):
 class KernelRecord(Record):
     """`source` is the kernel and its helpers, cut from `module`; `module_lines` has each line's number there.
 
-    `line_origins` has, for each line of `source`, a position in `origins`. `guessed` says what a card would have
+    `line_origins` has, for each line of `source`, a position in `origins`. `guessed` says what a GPU would have
     decided by timing. `binary` (or `failure`) and `findings` are filled in once the kernel is compiled.
     """
 

@@ -1,4 +1,4 @@
-"""A card that kernels are generated for, and how many blocks of a kernel fit on it."""
+"""A GPU that kernels are generated for, and how many blocks of a kernel fit on it."""
 
 import difflib
 import re
@@ -136,7 +136,7 @@ TARGETS = {
 
 
 def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
-    """The card that `target=` means: a name, a Target, or its fields, where "like" names a card to start from.
+    """The GPU that `target=` means: a name, a Target, or its fields, where "like" names a GPU to start from.
 
     With another "arch", the limits of a multiprocessor are that architecture's.
 
@@ -146,15 +146,15 @@ def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
         return target
     if isinstance(target, Mapping):
         given = dict(target)
-        base = asdict(lookup(given.pop("like"))) if "like" in given else {"name": "custom card"}
+        base = asdict(lookup(given.pop("like"))) if "like" in given else {"name": "custom GPU"}
         if "arch" in base and given.get("arch", base["arch"]) != base["arch"]:
-            base |= dict.fromkeys(_FIXED_BY_ARCH, 0) | {"name": "custom card"}
+            base |= dict.fromkeys(_FIXED_BY_ARCH, 0) | {"name": "custom GPU"}
         try:
             return Target(**{**base, **given})
         except (TypeError, ValueError) as error:
             names = ", ".join(field.name for field in fields(Target))
             raise ToolkitError(
-                f"This is no description of a card: {error}. It needs arch and sms, and takes: {names}."
+                f"This is no description of a GPU: {error}. It needs arch and sms, and takes: {names}."
             ) from None
     known = TARGETS | {card.name.lower(): card for card in TARGETS.values()}
     if isinstance(target, str) and target.strip().lower() in known:
@@ -162,5 +162,5 @@ def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
     close = difflib.get_close_matches(str(target).lower()[:40], TARGETS, n=1)
     raise ToolkitError(
         f"There is no target {target!r:.40}{f' (did you mean {close[0]!r}?)' if close else ''}. "
-        f"Name one of {', '.join(TARGETS)}, or describe your card: target={{'arch': 86, 'sms': 82}}."
+        f"Name one of {', '.join(TARGETS)}, or describe your GPU: target={{'arch': 86, 'sms': 82}}."
     )

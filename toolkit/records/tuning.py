@@ -18,7 +18,7 @@ Status = Literal[
     "compiled",  # compiled for a target; never run
     "pruned",  # ruled out before compiling
     "compile-error",
-    "resources",  # needs more shared memory, registers or threads than the card has
+    "resources",  # needs more shared memory, registers or threads than the GPU has
     "wrong",
     "inaccurate",  # a rewrite that strays further from the float64 result than the rule allows
     "out-of-bounds",

@@ -1,4 +1,4 @@
-"""The benchmark's tables: one for each section and platform, as times from two cards are never mixed."""
+"""The benchmark's tables: one for each section and platform, as times from two GPUs are never mixed."""
 
 import statistics
 from collections.abc import Iterator

@@ -33,8 +33,8 @@ COLUMNS = (
 MOST_KERNELS, MOST_FINDINGS, MOST_NAME = 12, 6, 56
 BASIS = {
     "only": "the only candidate",
-    "guessed": "guessed; a card would time the candidates",
-    "timed": "the fastest on the card",
+    "guessed": "guessed; a GPU would time the candidates",
+    "timed": "the fastest on the GPU",
     "chosen": "as you chose",
     "tuned": "the winner of a tuning",
 }
@@ -77,7 +77,7 @@ def short_name(name: str) -> str:
 
 
 def title(c: CompilationRecord) -> str:
-    how = "" if c.target is None else " (compiled on the card)" if c.on_card else " (generated with no card)"
+    how = "" if c.target is None else " (compiled on the GPU)" if c.on_card else " (generated with no GPU)"
     return f"{c.function} for {c.platform.card}{how}"
 
 

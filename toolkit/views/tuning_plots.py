@@ -126,7 +126,7 @@ def resources(record: TuningRecord, kernel: KernelTuning, x: str = "registers") 
 def progress(record: TuningRecord, kernel: KernelTuning, beside: Sequence[TuningRecord] = ()) -> Any:
     """The best time so far against trials, for this search and for others of the same kernel."""
     if any(other.platform != record.platform for other in beside):
-        raise ToolkitError("These tunings come from different cards or versions, and their times cannot be compared.")
+        raise ToolkitError("These tunings come from different GPUs or versions, and their times cannot be compared.")
     figure, axes = figures.new_figure(short_name(kernel.name, 56), origin(record))
     lowest = math.inf
     for place, search in enumerate([record, *beside]):
@@ -148,9 +148,9 @@ def progress(record: TuningRecord, kernel: KernelTuning, beside: Sequence[Tuning
 
 
 def roofline(record: TuningRecord, kernel: KernelTuning) -> Any:
-    """The bandwidth that each kernel reaches, before and after, under the roof of the card's measured copy rate."""
+    """The bandwidth that each kernel reaches, before and after, under the roof of the GPU's measured copy rate."""
     if not record.copy_bytes_per_us:
-        raise ToolkitError("This tuning has no measured copy rate: the card was short of room. Tune with 8 GB free.")
+        raise ToolkitError("This tuning has no measured copy rate: the GPU was short of room. Tune with 8 GB free.")
     timed = sorted((k for k in record.used if k.bytes_moved and k.baseline and k.winner), key=time_us, reverse=True)
     # Far above the roof, a kernel cannot have touched all of its arguments, and its rate is unknown.
     most = 1.5 * record.copy_bytes_per_us

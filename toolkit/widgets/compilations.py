@@ -102,7 +102,7 @@ class CompilationSubject:
         return view
 
     def _counterpart(self, before: Kernel) -> int:
-        """Another card may fuse differently, so a kernel is followed by its nodes rather than by its name."""
+        """Another GPU may fuse differently, so a kernel is followed by its nodes rather than by its name."""
 
         def likeness(place: int) -> tuple[bool, float, bool]:
             now = self._kernels[place]
@@ -194,7 +194,7 @@ class CompilationSubject:
 
 
 def _making(c: CompilationRecord) -> str:
-    return "" if c.target is None else "Compiled on the card: " if c.on_card else "Generated with no card: "
+    return "" if c.target is None else "Compiled on the GPU: " if c.on_card else "Generated with no GPU: "
 
 
 def _facts(k: KernelRecord) -> dict[str, str]:

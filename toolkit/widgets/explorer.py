@@ -34,7 +34,7 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def result(self) -> Any:
-        """The compilation, for the card that is picked now, or the tuning."""
+        """The compilation, for the GPU that is picked now, or the tuning."""
         return self._subject.result
 
     @property

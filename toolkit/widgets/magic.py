@@ -15,7 +15,7 @@ from toolkit.widgets.exploring import explore
 @magics_class
 class ToolkitMagics(Magics):
     @magic_arguments()
-    @argument("target", nargs="?", help="A card such as h100, or a variable that describes one.")
+    @argument("target", nargs="?", help="A GPU such as h100, or a variable that describes one.")
     @argument("-e", "--explore", action="store_true", help="Show the explorer rather than the summary.")
     @argument("-o", "--out", metavar="NAME", help="Keep the compilation in this variable.")
     @cell_magic

@@ -167,7 +167,7 @@ def _sources(entry: _Entry, variant: int) -> dict[str, Any]:
 
 def _assemble(entry: _Entry, trial: Trial, stage: str) -> str:
     """In a child, since a config that failed in the search may abort the compiler again."""
-    from toolkit._seam import binaries
+    from toolkit._seam.triton import binaries
     from toolkit.processes import isolated
 
     def work() -> str:

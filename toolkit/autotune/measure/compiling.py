@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from toolkit._seam import binaries
-from toolkit._seam.triton import cache
+from toolkit._seam.triton import binaries, cache
 from toolkit.autotune.jobs import Candidate, Outcome
 
 COMPILER_CRASHED = "the compiler crashed"

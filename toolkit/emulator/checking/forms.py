@@ -9,7 +9,7 @@ from typing import Any
 
 from toolkit._seam.dynamo.isolation import start_afresh
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.interpreter import kernels
+from toolkit._seam.triton.interpreter import binding
 from toolkit.compiler.callables import CompiledFunction
 from toolkit.compiler.places import Cpu, FakeGpu
 from toolkit.compiler.plan import Plan
@@ -110,20 +110,20 @@ def gpu(
     """Every launch is emulated, since a GPU does not notice a stray access. With a GPU, its results count."""
     numerics, launches, assemble = Numerics(), 0, False
 
-    def emulate(launch: kernels.Launch) -> None:
+    def emulate(launch: binding.Launch) -> None:
         nonlocal launches
         launches += 1
-        launching.execute(kernels.on_card(launch, target.arch), "tensor", numerics)
+        launching.execute(binding.on_card(launch, target.arch), "tensor", numerics)
 
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
         config = kernel.configs[0]
         if worker is None or numerics.skew:
             if assemble:  # the emulator alone would pass PTX that the target lacks, or a kernel too large for it
                 autotuners.compile_config(kernel, config)
-            return emulate(kernels.of_generated(kernel, config, args))
+            return emulate(binding.of_generated(kernel, config, args))
         with worker.launch_after(kernel, config, args):
             try:
-                emulate(kernels.of_generated(kernel, config, args))
+                emulate(binding.of_generated(kernel, config, args))
             except EmulationError as error:
                 if isinstance(error, OutOfBounds):
                     raise

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.inspect import pretend
+from toolkit._seam.fake_gpu import setup
 from toolkit.compiler.plan import Plan
 from toolkit.emulator.checking import children, comparison, examples, expectations, forms, scales
 from toolkit.emulator.checking.comparison import Judgement, Limits
@@ -100,7 +100,7 @@ class CheckSession:
             return error
         name, own = expectations.name_of(self.subject.op), self.subject.own_reference
         problem = textwrap.indent(str(error).removesuffix("\n(The error's .details has the rest.)"), "  ")
-        advice = "Mend the example, or pass a reference= that runs on CPU tensors."
+        advice = "Fix the example, or pass a reference= that runs on CPU tensors."
         return ToolkitError(
             f"Cannot check {name}: {'it' if own else 'its reference'} fails on the example.\n{problem}\n{advice}"
         )
@@ -114,7 +114,7 @@ class CheckSession:
         }
         names = [name for name in compiled if name in wanted]
         if names:
-            pretend.prepare()
+            setup.prepare()
         for name, data in zip(names, isolated_map(lambda name: transport.dumps(compiled[name]()), names), strict=True):
             outcomes[name] = [data] * len(trials) if isinstance(data, ToolkitError) else transport.loads(data)
         return outcomes
@@ -166,9 +166,9 @@ class CheckSession:
             extremes = [comparison.judge(t, values, self.limits).verdict for t, run in runs for values in run.skewed]
             note = f"{', '.join(approximations)}: emulated as exact."
             if any(verdict.status == "failed" for verdict in extremes):
-                note += " The PTX manual allows a card more error than this tolerance does."
+                note += " The PTX manual allows a GPU more error than this tolerance does."
             elif extremes:
-                note += " The tolerance also holds at the largest error that the PTX manual allows a card."
+                note += " The tolerance also holds at the largest error that the PTX manual allows a GPU."
             notes.append(note)
         return tuple(notes)
 

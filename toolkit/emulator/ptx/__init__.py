@@ -1,4 +1,4 @@
-"""Element-wise inline PTX on CPU tensors: a parser, and the card's semantics in NumPy."""
+"""Element-wise inline PTX on CPU tensors: a parser, and the GPU's semantics in NumPy."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def evaluate(
     *,
     skew: float = 0.0,
 ) -> tuple[torch.Tensor, ...]:
-    """What `tl.inline_asm_elementwise` gives on a card. The inputs broadcast, and the outputs are contiguous.
+    """What `tl.inline_asm_elementwise` gives on a GPU. The inputs broadcast, and the outputs are contiguous.
 
     An approximate instruction gives its true value, rounded. `skew=1` or `-1` moves that up or down by the whole error
     that the PTX manual allows.
@@ -67,6 +67,6 @@ def evaluate(
 
 
 def approximate_instructions(asm: str) -> tuple[str, ...]:
-    """The instructions in `asm` whose exact bits only a card knows, such as `("tanh.approx.f32",)`."""
+    """The instructions in `asm` whose exact bits only a GPU knows, such as `("tanh.approx.f32",)`."""
     words = (token.text for token in Tokens(asm).items if token.kind == "word")
     return tuple(dict.fromkeys(word for word in words if re.search(r"\.(approx|full)\b", word)))

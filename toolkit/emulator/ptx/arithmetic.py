@@ -39,7 +39,7 @@ def rounded(form: Form, target: Format, number: Exact) -> Array:
     bits = target.encode(number, form.rounding)
     if "ftz" not in form:
         return bits
-    # The card rounds as if the exponent had no lower limit, and flushes what is then still too small.
+    # The GPU rounds as if the exponent had no lower limit, and flushes what is then still too small.
     doubled = target.encode(number._replace(scale=number.scale + 1), form.rounding)
     return np.where(np.abs(target.decode(doubled)) < 2 * target.smallest_normal, bits & target.sign, bits)
 

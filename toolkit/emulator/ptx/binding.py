@@ -144,7 +144,7 @@ def execute(
         for start in range(0, max(lanes, 1), _LANES_AT_ONCE):
             part = slice(start, min(start + _LANES_AT_ONCE, lanes))
             parts.append(results(part, 0))
-            # Bits that the card leaves undefined must not reach an output: a second run sets them the other way.
+            # Bits that the GPU leaves undefined must not reach an output: a second run sets them the other way.
             if (widened or assembly.program.partly_written) and not all(
                 map(np.array_equal, parts[-1], results(part, 2**64 - 1))
             ):
@@ -159,4 +159,4 @@ def _undefined(widened: bool, partly_written: bool) -> str:
         "a register that is only written under a predicate (give it a value first)": partly_written,
     }
     cause = ", or ".join(text for text, possible in causes.items() if possible)
-    return f"The result of this PTX depends on bits that a card leaves undefined: {cause}."
+    return f"The result of this PTX depends on bits that a GPU leaves undefined: {cause}."

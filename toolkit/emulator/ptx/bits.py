@@ -114,7 +114,7 @@ def _reverse(form: Form, a: Array) -> Array:
 
 
 def _field(form: Form, start: Array, length: Array) -> tuple[Array, Array]:
-    # The manual cuts both to 8 bits. The card does so for 32-bit types only.
+    # The manual cuts both to 8 bits. The GPU does so for 32-bit types only.
     return (start & 0xFF, length & 0xFF) if form.width == 32 else (start, length)
 
 

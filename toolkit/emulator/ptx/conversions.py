@@ -106,7 +106,7 @@ def _to_half(form: Form, a: Array) -> Array:
 
 @instruction("D = T", "cvt.rna[.satfinite].tf32.f32")
 def _to_tf32_ties_away(form: Form, a: Array) -> Array:
-    """The card does this in integer arithmetic, so a NaN with a low payload comes out as infinity or a number."""
+    """The GPU does this in integer arithmetic, so a NaN with a low payload comes out as infinity or a number."""
     bits = np.where(np.isfinite(F32.decode(a)), a + 0x1000, a) >> 13 << 13
     return np.where(np.isfinite(F32.decode(bits)), bits, bits - 0x2000) if "satfinite" in form else bits
 

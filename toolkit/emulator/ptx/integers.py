@@ -52,7 +52,7 @@ def _multiply_add(form: Form, a: Array, b: Array, c: Array) -> Array:
 @instruction("T cc = T T cc", f"addc.cc{_WORDS}", f"subc.cc{_WORDS}")
 @instruction("T = T T cc", f"addc{_WORDS}", f"subc{_WORDS}")
 def _add_with_carry(form: Form, a: Array, b: Array, carry: Array | None = None) -> tuple[Array, ...]:
-    # The card subtracts by adding the complement, so its flag is set when there is no borrow.
+    # The GPU subtracts by adding the complement, so its flag is set when there is no borrow.
     subtract = form.opcode.startswith("sub")
     if subtract:
         b = ~b & ones(form.width)

@@ -182,7 +182,7 @@ class _Parser:
             self.fail(f"{name:.40} is a label, and the evaluator refuses control flow. Use a predicate or selp")
         for what, opcodes in _REFUSED.items():
             if opcode in opcodes.split():
-                self.fail(f"{name:.60} is {what}, which the evaluator refuses. Give reference=, or run it on a card")
+                self.fail(f"{name:.60} is {what}, which the evaluator refuses. Give reference=, or run it on a GPU")
         if opcode not in FAMILIES:
             close = "".join(f". Did you mean {word}" for word in difflib.get_close_matches(opcode, FAMILIES, 1))
             self.fail(f"{name:.60} is not an instruction that the evaluator knows{close}")

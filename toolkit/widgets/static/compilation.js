@@ -79,7 +79,7 @@ class CompilationExplorer {
 
   drawOverview(overview) {
     const { shell } = this;
-    const retarget = (key) => shell.act("retarget", key, "Compiling for the new card");
+    const retarget = (key) => shell.act("retarget", key, "Compiling for the new GPU");
     shell.head(overview.title, overview.totals, shell.live && overview.targets.length > 0 && choice("Target", overview.targets, overview.target, retarget));
     shell.note(overview.note);
     const rest = h("div", { class: "tkx-list" });

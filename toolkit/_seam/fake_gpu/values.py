@@ -1,0 +1,104 @@
+"""What a compiled graph returns in a child that runs no kernels.
+
+After a graph break, values may decide what is compiled next, so the graph's ATen ops run eagerly. With no break,
+outputs are only reserved, and filled in should another graph follow after all.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves, tree_map
+
+from toolkit._seam.fake_gpu import mirror
+from toolkit._seam.fake_gpu.host import OnHost
+from toolkit._seam.inductor.watching.fx_text import op_name
+from toolkit.errors import ToolkitError
+
+
+def snapshot(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that later passes leave alone. Constants are shared."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    held = {node.target: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+    return fx.GraphModule({k: snapshot(v) if isinstance(v, fx.GraphModule) else v for k, v in held.items()}, graph)
+
+
+class Values:
+    """`invented` names the ops whose results had to be made up."""
+
+    def __init__(self, host: OnHost, needed: Callable[[], bool]) -> None:
+        self.host, self.needed = host, needed
+        self.invented: list[str] = []
+        self._owed: tuple[fx.GraphModule, list[Any], list[Any]] | None = None
+
+    def call(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+        if owed := self._owed:
+            self._owed = None
+            for reserved, value in zip(owed[2], self._compute(*owed[:2]), strict=True):
+                if isinstance(reserved, Tensor) and 0 not in reserved.stride():
+                    reserved.data.copy_(value)
+        expected = tree_map(lambda n: n.meta.get("val") if isinstance(n, fx.Node) else n, _results(module))
+        unknown = any(free_unbacked_symbols(v) for v in expected if isinstance(v, (Tensor, torch.SymInt)))
+        if self.needed() or owed or (unknown and self.host.where.type != "meta"):
+            return [_laid_out(*pair) for pair in zip(self._compute(module, inputs), expected, strict=True)]
+        outputs = [self._reserve(value) for value in expected]
+        self._owed = module, list(inputs), outputs
+        return outputs
+
+    def _compute(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+        with torch.no_grad():
+            return list(_Eager(module, self).run(*inputs))
+
+    def _reserve(self, like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return _hint(like)
+        size, stride = [_hint(n) for n in like.shape], [_hint(n) for n in like.stride()]
+        meta = torch.empty_strided(size, stride, dtype=like.dtype, device="meta")
+        if self.host.where.type == "meta":
+            return meta
+        storage, _ = mirror.reserve(meta.untyped_storage().nbytes())
+        return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, size, stride)
+
+
+class _Eager(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, values: Values) -> None:
+        super().__init__(module)
+        self.values, self.extra_traceback = values, False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return target(*args, **kwargs)
+        except RuntimeError as error:
+            if self.values.host.where.type == "meta":
+                raise ToolkitError(
+                    f"{op_name(target)} needs values, and the graph break after it needs its result, but meta tensors "
+                    "have none. Pass CPU tensors, or remove the break."
+                ) from None
+            if not isinstance(error, NotImplementedError) or not any(isinstance(t, Tensor) for t in tree_leaves(args)):
+                raise
+        self.values.invented.append(op_name(target))  # an op that only a GPU has
+        like = target(*tree_map(lambda t: t.to("meta") if isinstance(t, Tensor) else t, args), **kwargs)
+        return tree_map(lambda t: self.values._reserve(t) if isinstance(t, Tensor) else t, like)
+
+
+def _results(module: fx.GraphModule) -> list[Any]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _hint(value: Any) -> Any:
+    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return 2 if value.node.hint is None else value.node.hint
+    return value
+
+
+def _laid_out(value: Any, like: Any) -> Any:
+    """The CPU may order a result's dimensions otherwise than the GPU, and the next graph is compiled for that."""
+    if not isinstance(value, Tensor) or not all(type(n) is int and n for n in (*like.shape, *like.stride())):
+        return value
+    if value.stride() == like.stride():
+        return value
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=value.device).copy_(value)

@@ -1,0 +1,145 @@
+"""Building Inductor's loop IR. A `Box` is one of its tensors, and `ops` makes its scalar operations."""
+
+import functools
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import sympy
+import torch
+from torch._inductor import config, ir, lowering
+from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
+from torch._inductor.utils import get_current_backend
+from torch._inductor.virtualized import V, ops
+
+from toolkit._seam.inductor.lowering import dispatch, sizes, triton_ops
+from toolkit.errors import ToolkitError
+
+__all__ = ["ops"]
+
+_PLAIN = frozenset(string.ascii_letters + string.digits + " %()[]{}<>=.,:_+-")
+Box = Any
+Element = Callable[[Sequence[sympy.Expr]], Any]
+
+
+def register(overload: Any, lower: Callable[..., Any]) -> None:
+    """Make `lower` the lowering of one of our ops. It gets its arguments as they are, with no promotion."""
+
+    def lowering_of_op(*args: Any, **kwargs: Any) -> Any:
+        _quote_text_in_comments(V.graph.current_node)
+        return lower(*args, **kwargs)
+
+    lowering.lowerings[overload] = dispatch.with_short_errors(functools.wraps(lower)(lowering_of_op))
+
+
+def _has_special_text(args: Sequence[Any]) -> bool:
+    return any(isinstance(arg, str) and not _PLAIN.issuperset(arg) for arg in args)
+
+
+def _quote_text_in_comments(node: Any) -> None:
+    """Inductor pastes a node's arguments, unescaped, into comments, some of which are inside string literals."""
+    if node is not None and _has_special_text([*node.args, *node.kwargs.values()]):
+        line = quote(type(node).format_node(node), safe="".join(_PLAIN), errors="backslashreplace")
+        node.format_node = lambda *args, **kwargs: line
+
+
+def describe(argument: Any) -> tuple[tuple[Any, ...], torch.dtype, torch.device] | None:
+    """The shape, dtype and device of a lowering's argument, if it is a tensor."""
+    if not isinstance(argument, ir.IRNode):
+        return None
+    return tuple(map(sizes.from_sympy, argument.get_size())), argument.get_dtype(), argument.get_device()
+
+
+def writes_triton(device: torch.device) -> bool:
+    """Whether Inductor generates Triton for this device, and not C++."""
+    if writes := get_current_backend(device.type) == "triton":
+        triton_ops.install()
+    return writes
+
+
+def is_inlined() -> bool:
+    """Whether the op goes into another kernel's body, as in flex attention, where no buffer can be made."""
+    return isinstance(V.graph, PointwiseSubgraphLowering)
+
+
+def asserts_indices() -> bool:
+    """Whether the user wants device-side assertions on indices, as Inductor has by default."""
+    return bool(config.assert_indirect_indexing)
+
+
+def loads_halves_as_float32() -> bool:
+    """Whether Triton code widens float16 and bfloat16 as it loads them."""
+    return bool(config.triton.codegen_upcast_to_fp32)
+
+
+def call_eagerly(overload: Any, args: Sequence[Any]) -> Any:
+    """Leave the op to its eager form."""
+    if V.graph.cpp_wrapper and _has_special_text(args):
+        raise ToolkitError(
+            f"{overload} runs its eager form here, and Inductor's C++ wrapper would paste its text argument into code "
+            "unescaped. Use only letters, digits and spaces in the text, or compile without cpp_wrapper."
+        )
+    return lowering.fallback_handler(overload, add_to_fallback_set=False)(*args)
+
+
+def _ranges(shape: Sequence[Any]) -> list[sympy.Expr]:
+    return [sizes.to_sympy(size) for size in shape]
+
+
+def pointwise(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], element: Element) -> Box:
+    """A tensor that is computed where it is read, until something realizes it."""
+    return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=_ranges(shape))
+
+
+def reduction(
+    device: torch.device,
+    kind: str,
+    dtypes: Sequence[torch.dtype],
+    kept: Sequence[Any],
+    over: Sequence[Any],
+    element: Element,
+) -> Box:
+    """Reduce the trailing indices of `element`. `dtypes` are those of the element and of the result."""
+    lengths = _ranges(over)
+    # Inductor may reorder loops to suit the strides, and argmax would count in that order. One loop has one order.
+    loops = [sympy.prod(lengths)] if kind.startswith("arg") else lengths
+
+    def inner_fn(index: Sequence[sympy.Expr], reduced: Sequence[sympy.Expr]) -> Any:
+        if len(reduced) != len(lengths):
+            reduced = [
+                sizes.ModularIndexing(reduced[0], sympy.prod(lengths[d + 1 :]), n) for d, n in enumerate(lengths)
+            ]
+        return element([*index, *reduced])
+
+    box = ir.Reduction.create(device, dtypes[1], dtypes[0], inner_fn, _ranges(kept), loops, kind)
+    if isinstance(box.data.data, ir.Reduction):  # a short one has become a Pointwise
+        box.realize()
+    return box
+
+
+def scan(
+    device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[Any], elements: Sequence[Element], combine: Any
+) -> list[Box] | None:
+    """Scan the last dimension, or None where the backend has no scan."""
+    boxes = ir.Scan.create(
+        device, tuple(dtypes), tuple(elements), _ranges(shape), len(shape) - 1, combine, can_fallback_to_aten=False
+    )
+    return None if boxes[0] is None else list(boxes)
+
+
+def scatter_add(total: Box, source: Sequence[Any], index: Callable[..., Any], element: Element) -> Box:
+    """Add each element of a loop over `source` to `total`, atomically."""
+    total.realize()
+    scatter = ir.Scatter(
+        device=total.get_device(),
+        dtype=total.get_dtype(),
+        inner_fn=element,
+        ranges=_ranges(source),
+        output_indexer=index,
+        scatter_mode="atomic_add",
+    )
+    buffer = ir.ComputedBuffer(name=None, layout=ir.MutationLayoutSHOULDREMOVE(total), data=scatter)
+    buffer.name = V.graph.register_buffer(buffer)
+    V.graph.register_operation(buffer)
+    return total

@@ -1,0 +1,1 @@
+"""Watching Inductor at work: its passes, lowerings, scheduler and kernels."""

@@ -1,0 +1,58 @@
+"""A graph's record while Inductor is still at work on it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from toolkit.records.compilation import ExternCall, GraphPass, Refusal, Step
+from toolkit.records.kernel import Access, Argument, Launch, Origin
+
+
+@dataclass
+class KernelDraft:
+    """What is known when a kernel is defined. Its text and configs come later, from the loaded wrapper.
+
+    `declared` has role, value and reason by parameter name. Each access comes with the variable that it assigns.
+    `alternatives` are the kernels, this one among them, of which a GPU launches the fastest.
+    """
+
+    origins: list[Origin]
+    launches: list[Launch] = field(default_factory=list)
+    declared: dict[str, Argument] = field(default_factory=dict)
+    tensor_bytes: dict[str, int] = field(default_factory=dict)
+    accesses: list[tuple[Access, str | None, Origin | None]] = field(default_factory=list)
+    variables: dict[str, Origin] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    call: list[int | None] | None = None
+    guessed: list[str] = field(default_factory=list)
+    alternatives: list[str] = field(default_factory=list)
+    cpp: str | None = None
+
+
+@dataclass
+class GraphDraft:
+    """`inputs` maps the names of the graph's placeholders to what the user calls them."""
+
+    number: int
+    direction: Literal["forward", "backward"]
+    captured: str
+    inputs: dict[str, str] = field(default_factory=dict)
+    fx: str = ""
+    passes: list[GraphPass] = field(default_factory=list)
+    nodes: list[Origin] = field(default_factory=list)
+    ir_before: list[str] = field(default_factory=list)
+    ir_after: list[str] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    extern_calls: list[ExternCall] = field(default_factory=list)
+    selections: list[Any] = field(default_factory=list)
+    kernels: dict[str, KernelDraft] = field(default_factory=dict)
+    wrapper: str = ""
+    module: Any = None
+    ran: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.direction} {self.number}"
+
+    def tensor_name(self, buffer: str) -> str:
+        return self.inputs.get(buffer, buffer)

@@ -1,5 +1,0 @@
-"""Triton's interpreter, mended.
-
-Stock Triton runs a kernel as Python, over a patched `triton.language`. Here its compiler's front end walks the kernel
-and drives the interpreter's NumPy builder. So the language means what it means on a card, and nothing is patched.
-"""
