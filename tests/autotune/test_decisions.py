@@ -157,10 +157,12 @@ def test_configs_of_a_hand_written_kernel_that_disagree_are_judged_by_what_they_
 
 def test_a_stored_failure_ends_with_a_longer_time_limit_or_an_edited_helper_of_the_reference(cell, tmp_path):
     def work(tune):
+        x, out = torch.ones(2, 1024).unbind()
+        settings = {"grid": (1,), "space": {"BLOCK": 1024}, "store": tmp_path / "s"}
+
         def status(**more):
-            x, settings = torch.ones(1000), {"grid": (1,), "space": {"BLOCK": 1024}, "store": tmp_path / "s"}
             with warnings.catch_warnings(action="ignore", category=ToolkitWarning):
-                trials = tune(kernels.add_one, x, x + 1, 1000, **settings, **more).trials
+                trials = tune(kernels.add_one, x, out, 1024, **settings, **more).trials
             return trials.status[0], trials.from_store[0]
 
         limits = [status(timeout_s=1e-6), status(timeout_s=5), status(timeout_s=5)]

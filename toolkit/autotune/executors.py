@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -89,18 +89,3 @@ def _failed_build(error: ToolkitError) -> Outcome:
     if getattr(error, "timed_out", False):
         return Outcome("timeout", f"still compiling after {building.TIMEOUT_S} s")
     return Outcome("compile-error", compiling.COMPILER_CRASHED)
-
-
-def lookup(executor: Any) -> Executor:
-    """The executor that `executor=` means."""
-    if executor is None or executor == "local":
-        return LocalExecutor()
-    if executor == "ray":
-        from toolkit.autotune.cluster import RayExecutor
-
-        return RayExecutor()
-    if not callable(getattr(executor, "start", None)):
-        raise ToolkitError(
-            f'executor={executor!r:.40} is unknown. Pass "local", "ray", a LocalExecutor or a RayExecutor.'
-        )
-    return executor

@@ -59,7 +59,7 @@ def tune(
     """
     machine.require("tk.tune", "torch", "triton")
     from toolkit._seam.inductor.backend import check_options
-    from toolkit.autotune import executors, strategies
+    from toolkit.autotune import strategies
     from toolkit.autotune import sweep as sweeping
     from toolkit.autotune.settings import Settings
     from toolkit.compiler.call import Call
@@ -86,12 +86,24 @@ def tune(
         tolerance=tolerance,
         timeout_s=timeout_s,
         store=store,
-        executor=executors.lookup(executor),
+        executor=_executor(executor),
         target=None if target is None else targets.lookup(target),
         progress=progress,
     )
     tune_one = partial(_tune_one, Call.of(fn, (), kwargs, more, backward))
     return tune_one(args, settings) if sweep is None else sweeping.run(sweep, settings, tune_one)
+
+
+def _executor(given: Any) -> Any:
+    """The executor that `executor=` means."""
+    from toolkit.autotune.cluster import RayExecutor
+    from toolkit.autotune.executors import LocalExecutor
+
+    if given is None or given in ("local", "ray"):
+        return RayExecutor() if given == "ray" else LocalExecutor()
+    if not callable(getattr(given, "start", None)):
+        raise ToolkitError(f'executor={given!r:.40} is unknown. Pass "local", "ray", a LocalExecutor or a RayExecutor.')
+    return given
 
 
 def _tune_one(call: Any, args: Sequence[Any], settings: Any) -> Any:

@@ -74,3 +74,6 @@ class ModuleWrapper(eval_frame.OptimizedModule):
         wrapper = cls(module, eval_frame.DisableContext())
         wrapper.forward = forward
         return wrapper
+
+    def __bool__(self) -> bool:
+        return True  # Dynamo asks, and the base class's `__len__` raises for most modules
