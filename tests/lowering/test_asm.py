@@ -7,7 +7,7 @@ import toolkit as tk
 from tests.lowering.harness import Case, check, each_form, randn, refusal
 from toolkit import library, ops
 from toolkit._seam.triton import assembler
-from toolkit.lowering.kernel import TensorType
+from toolkit.lowering.dispatcher_op import TensorType
 
 asm = tk.inline_asm
 SEVERAL_LINES = """

@@ -22,7 +22,7 @@ from toolkit.compiler.state import SavedState
 from toolkit.digests import digest
 from toolkit.errors import ToolkitError
 from toolkit.kernels.handwritten import HandWrittenKernel, KernelCopy, Pointer
-from toolkit.lowering.identity import Snapshot
+from toolkit.lowering.snapshot import Snapshot
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning
 
 

@@ -11,10 +11,10 @@ import torch
 from toolkit.lowering import asm as assembly
 from toolkit.lowering.definition import Definition
 from toolkit.lowering.errors import DefinitionError, current_line, placed
-from toolkit.lowering.identity import Snapshot
 from toolkit.lowering.op import Op, Tolerance, checked_callable, identifier
 from toolkit.lowering.operands import AsmSpec
 from toolkit.lowering.signature import REQUIRED, Parameter
+from toolkit.lowering.snapshot import Snapshot
 
 MAX_INPUTS = 32
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from toolkit.lowering import dtypes, tracing
+from toolkit.lowering.dispatcher_op import Backward, Recipe, TensorType
 from toolkit.lowering.errors import DefinitionError, Line
 from toolkit.lowering.fingerprint import digest, fingerprint
-from toolkit.lowering.identity import Snapshot
 from toolkit.lowering.ir import Array, Program
-from toolkit.lowering.kernel import Backward, Recipe, TensorType
 from toolkit.lowering.signature import REQUIRED, Parameter
+from toolkit.lowering.snapshot import Snapshot
 from toolkit.lowering.tensors import Tensor, compute, elementwise, same_shape
 from toolkit.lowering.values import Traced, as_value
 

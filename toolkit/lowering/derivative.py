@@ -10,10 +10,10 @@ from typing import Any
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from toolkit.lowering import dtypes, inversion, ir, loops, tracing
+from toolkit.lowering.derivative_rules import RULES
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.functions import FUNCTIONS, where
 from toolkit.lowering.ir import Array, Expr, Program
-from toolkit.lowering.rules import RULES
 from toolkit.lowering.tensors import Tensor, compute, conjunction, load, mapped, masked
 from toolkit.lowering.values import Value, as_value, constant, convert
 

@@ -13,11 +13,11 @@ from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering import showing, signature, tracing
 from toolkit.lowering.definition import Definition
+from toolkit.lowering.dispatcher_op import TensorType, kernel_for
 from toolkit.lowering.errors import DefinitionError, Line, current_line, placed
-from toolkit.lowering.identity import Snapshot
-from toolkit.lowering.kernel import TensorType, kernel_for
 from toolkit.lowering.nesting import inline
 from toolkit.lowering.signature import REQUIRED
+from toolkit.lowering.snapshot import Snapshot
 from toolkit.lowering.values import Traced
 from toolkit.records.op import OpListing
 

@@ -8,8 +8,8 @@ import torch
 from toolkit._seam.inductor.lowering import listing as inductor
 from toolkit.lowering import dtypes, emit
 from toolkit.lowering.definition import Definition
+from toolkit.lowering.dispatcher_op import TensorType
 from toolkit.lowering.errors import DefinitionError
-from toolkit.lowering.kernel import TensorType
 from toolkit.records.op import OpListing
 
 
