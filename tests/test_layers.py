@@ -15,7 +15,7 @@ LAYERS = [
     {"errors", "digests", "elf"},
     {"paths"},
     {"records", "memory"},
-    {"machine", "views", "numerics"},
+    {"machine", "views", "numerics", "user_code"},
     {"_seam"},
     {"processes"},
     {"kernels"},

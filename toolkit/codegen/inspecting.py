@@ -18,6 +18,7 @@ from toolkit.records.compilation import CompilationRecord
 from toolkit.records.target import Target, lookup
 
 if TYPE_CHECKING:  # these need Triton, which reading a saved compilation must not
+    from toolkit.codegen.recording import Recorder
     from toolkit.compiler.places import Where
 
 
@@ -128,30 +129,30 @@ class _Inspection:
 
         def run(compiled: Any) -> CompilationRecord:
             try:
-                self._finish_backward(compiled(*call.args, **call.kwargs), recorder.capture)
+                self._finish_backward(compiled(*call.args, **call.kwargs), recorder)
             except Exception as error:
                 if isinstance(short := shorten(error), CompileFailed):
-                    short.keep([Graph(graph, []) for graph in recorder.capture.graphs_so_far()])
+                    short.keep([Graph(graph, []) for graph in recorder.graphs_so_far()])
                 raise short from None
-            return self._record(recorder.capture, plan, _target_of(where, recorder.capture))
+            return self._record(recorder, plan, _target_of(where, recorder))
 
         return compile(call, plan, where, [recorder], run)
 
-    def _finish_backward(self, outputs: Any, capture: Any) -> None:
+    def _finish_backward(self, outputs: Any, recorder: "Recorder") -> None:
         """A training step has called `.backward()` itself, and a child has compiled its backward graphs already."""
-        if not self.call.backward or any(draft.ran and draft.direction == "backward" for draft in capture.graphs):
+        if not self.call.backward or any(draft.ran and draft.direction == "backward" for draft in recorder.graphs):
             return
         nodes = backward_nodes(differentiable(outputs), self.call.tensors)
         # Only an autograd.Function outside those graphs can launch anything more.
         custom = any("CompiledFunction" not in node.name() and isinstance(node, BackwardCFunction) for node in nodes)
-        if capture.on_card or custom:
+        if recorder.runs_kernels or custom:
             run_backward(outputs, self.call.tensors)
 
-    def _record(self, capture: Any, plan: Plan, target: Target | None) -> CompilationRecord:
+    def _record(self, recorder: "Recorder", plan: Plan, target: Target | None) -> CompilationRecord:
         from toolkit.compiler.callables import name_of
 
-        graphs, kernels = capture.records(self.call.backward)
-        if not graphs and not kernels and not capture.breaks:
+        graphs, kernels = recorder.records()
+        if not graphs and not kernels and not recorder.breaks:
             raise ToolkitError(
                 "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
                 "or torch.compile is disabled. Pass a function that works on its tensor arguments."
@@ -161,22 +162,22 @@ class _Inspection:
             self.name,
             machine.current_platform(target.name if target else "CPU"),
             target,
-            capture.on_card,
+            recorder.runs_kernels,
             {
                 key: str(v) if isinstance(v, (int, float, str, dict, type(None))) else name_of(v)
                 for key, v in settings.items()
             },
             graphs,
             kernels,
-            tuple(capture.breaks),
-            tuple(dict.fromkeys(capture.guesses)),
+            tuple(recorder.breaks),
+            tuple(dict.fromkeys(recorder.guesses)),
         )
 
 
-def _target_of(where: Any, capture: Any) -> Target | None:
+def _target_of(where: Any, recorder: "Recorder") -> Target | None:
     """The GPU that the kernels are for. A block on CPU tensors may still have launched some on this machine's."""
-    if not capture.on_card:
+    if not recorder.runs_kernels:
         return getattr(where, "target", None)
     if where.device.type == "cuda":
         return machine.target_of(where.device)
-    return machine.target_of() if capture.has_triton else None
+    return machine.target_of() if recorder.has_triton else None

@@ -6,9 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.inductor.watching.draft import KernelDraft
+from toolkit._seam.inductor.watching.graphs import fastest_alternatives
 from toolkit._seam.triton.configs import as_config, config_dict
+from toolkit.compiler.switching import choice_behind
 from toolkit.kernels.generated import GeneratedKernel
+from toolkit.records.compilation import Choice
+from toolkit.records.drafts import GraphDraft, KernelDraft
 from toolkit.records.kernel import Access, Argument, KernelRecord, Origin, Setting
 from toolkit.records.tuning import Config
 
@@ -16,7 +19,29 @@ _KINDS = {"user_autotune": "hand_written", "fixed": "fixed_config"}
 _ASSIGNED = re.compile(r"\s*(?:_?(tmp\d+)\w*(?:, )?)+ =")
 
 
-def cpp_record(name: str, graph: str, draft: KernelDraft) -> KernelRecord:
+def of_graph(name: str, graph: GraphDraft, choices: tuple[Choice, ...], ran: bool) -> KernelRecord:
+    """The record of one of a graph's kernels. `ran` says that the graph's kernels were launched."""
+    draft = graph.kernels[name]
+    if draft.cpp is not None:
+        return _cpp_record(name, graph.name, draft)
+    nodes = {node for launch in draft.launches for node in launch.nodes}
+    for choice in choices:
+        if choice.guessed and choice.chosen.backend != "ATen" and choice.origin and choice.origin.node in nodes:
+            draft.guessed.append(f"the template for {choice.op}")
+    if others := draft.alternatives:
+        fastest = fastest_alternatives(graph.loaded)
+        draft.launches *= name == next((other for other in others if other in fastest), others[0])
+        draft.guessed += [f"which of {len(others)} alternative kernels runs"] * (not ran)
+    loaded = graph.loaded[name]
+    if planned := choice_behind(loaded):
+        return _winner_record(name, graph.name, draft, *planned)
+    if not ran:
+        return triton_record(name, graph.name, draft, loaded)
+    # A kernel that has been launched no longer has its candidate configs.
+    return triton_record(name, graph.name, draft, GeneratedKernel.of(loaded).autotuner, autotuners.timed_config(loaded))
+
+
+def _cpp_record(name: str, graph: str, draft: KernelDraft) -> KernelRecord:
     accesses = tuple(access for access, _, _ in draft.accesses)
     return KernelRecord(
         name,
@@ -33,45 +58,44 @@ def cpp_record(name: str, graph: str, draft: KernelDraft) -> KernelRecord:
 
 def triton_record(name: str, graph: str | None, draft: KernelDraft, kernel: Any, winner: Any = None) -> KernelRecord:
     """`kernel` has its candidate configs still. `winner` is the config that a GPU launched, if one did."""
-    text = GeneratedKernel.of(kernel)
-    module, function, source, module_lines = text.text, text.name, text.listing, text.listing_lines
-    kind = _kind(kernel, module)
-    in_text = text.memory_lines(list(draft.tensor_bytes))
-    located = _locate(draft, in_text)
+    text, facts = GeneratedKernel.of(kernel), autotuners.describe(kernel)
+    source, kind = text.listing, _kind(text)
+    located = _locate(draft, text.memory_lines(list(draft.tensor_bytes)))
     accesses = tuple(access for access, _ in located)
-    configs = tuple(settings(config) for config in kernel.configs)
-    config = kernel.configs[0] if winner is None else winner
-    searched = len(configs) > 1 or bool(kernel.inductor_meta.get("coordinate_descent_tuning") and kernel.size_hints)
-    extra = kernel.inductor_meta.get("extra_launcher_args", ())
+    configs = tuple(settings(config) for config in facts.configs)
+    config = facts.configs[0] if winner is None else winner
+    searched = len(configs) > 1 or bool(text.meta("inductor_meta", "coordinate_descent_tuning") and facts.size_hints)
+    extra = text.meta("inductor_meta", "extra_launcher_args") or ()
     passed = zip(reversed(extra), reversed(draft.call or ()), strict=False)
     sizes = {**draft.sizes, **{key: value for key, value in passed if value is not None}}
     written = {access.argument for access in accesses if access.kind != "load"}
+    mutated = written if kind == "hand_written" else set(text.meta("inductor_meta", "mutated_arg_names") or ())
     return KernelRecord(
         name,
         kind,
         graph,
         source,
-        function,
-        module,
-        module_lines,
+        text.name,
+        text.text,
+        text.listing_lines,
         tuple(draft.origins),
         _line_origins(source, draft, located, whole=kind in ("template", "hand_written")),
         tuple(draft.launches),
-        _arguments(kernel, config, draft, written if kind == "hand_written" else set(kernel.mutated_arg_names)),
+        _arguments(text, facts, config, draft, mutated),
         accesses,
         _bytes_moved(accesses, draft.tensor_bytes),
-        {key: int(value) for key, value in (kernel.size_hints or {}).items()},
-        _hints(kernel, module),
+        facts.size_hints,
+        (*re.findall(r"_hint=((?:Reduction|Tile)Hint\.\w+)", text.text), *facts.hints),
         configs,
         settings(config),
         "only" if not searched and settings(config) == configs[0] else "guessed" if winner is None else "timed",
         sizes,
         grid_for(kernel, config, sizes),
-        tuple(draft.guessed),
+        tuple(dict.fromkeys(draft.guessed)),
     )
 
 
-def winner_record(
+def _winner_record(
     name: str, graph: str, draft: KernelDraft, default: GeneratedKernel, winner: GeneratedKernel, config: Config
 ) -> KernelRecord:
     """What a tuning launches in the place of Inductor's kernel."""
@@ -98,30 +122,22 @@ def grid_for(kernel: Any, config: Any, sizes: dict[str, int]) -> tuple[int, int,
         return None
 
 
-def _kind(kernel: Any, module: str) -> str:
-    if kernel.inductor_meta.get("RSPLIT_SIZE"):
+def _kind(text: GeneratedKernel) -> str:
+    if text.meta("inductor_meta", "RSPLIT_SIZE"):
         return "mix_order_reduction"
-    decorator = re.findall(r"@triton_heuristics\.(\w+)\(", module)[0]
-    if "reduction" in decorator and "tl.associative_scan(" in module:
+    if "reduction" in text.kind and "tl.associative_scan(" in text.text:
         return "scan"
-    return _KINDS.get(decorator, decorator)
+    return _KINDS.get(text.kind, text.kind)
 
 
-def _hints(kernel: Any, module: str) -> tuple[str, ...]:
-    decorator = re.findall(r"_hint=((?:Reduction|Tile)Hint\.\w+)", module)
-    return (*decorator, *sorted(map(str, kernel.inductor_meta.get("autotune_hints", ()))))
-
-
-def _arguments(kernel: Any, config: Any, draft: KernelDraft, mutated: set[str]) -> tuple[Argument, ...]:
-    meta = kernel.triton_meta
-    constants = {**meta["constants"], **config.kwargs}
-    arguments = []
-    for at, param in enumerate(kernel.fn.params):
-        name = param.name
-        kind = str(meta["signature"].get(name, "constexpr"))
+def _arguments(
+    text: GeneratedKernel, facts: autotuners.Description, config: Any, draft: KernelDraft, mutated: set[str]
+) -> tuple[Argument, ...]:
+    signature, constants, arguments = text.signature, facts.constants | config_dict(config), []
+    for name in text.parameters:
+        kind, divisible = signature.get(name, "constexpr"), text.is_aligned(name)
         known = draft.declared.get(name, Argument(name, kind, "constexpr"))
-        divisible = any(list(hint) == ["tt.divisibility", 16] for hint in meta["configs"][0].get((at,), ()))
-        one = not param.is_constexpr and type(constants.get(name)) is int and constants[name] == 1
+        one = name not in facts.constexprs and type(constants.get(name)) is int and constants[name] == 1
         value = str(constants[name]) if name in constants else known.value
         why_not = "" if divisible or kind == "constexpr" else known.why_not
         role = "size" if one else known.role

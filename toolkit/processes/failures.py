@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from toolkit.errors import ToolkitError
 from toolkit.paths import storage_error
+from toolkit.user_code import TOOLKIT, TORCH, frames_of, is_users, place_of
 
-_LIBRARIES = (str(Path(torch.__file__).parent.parent), str(Path(traceback.__file__).parent))
-_INDUCTOR, _AUTOGRAD = (str(Path(torch.__file__).parent / name) for name in ("_inductor", "_functorch"))
-_PACKAGE = str(Path(__file__).parent.parent)
+_INDUCTOR, _AUTOGRAD = f"{TORCH}_inductor", f"{TORCH}_functorch"
 _BOILERPLATE = re.compile(
     r"\n\s*(Set TORCH|from user code|While executing|Developer debug|Hint: |For more details|GraphModule)"
 )
@@ -43,11 +40,6 @@ class ChildCrashed(CompileFailed):
     def __init__(self, message: str, timed_out: bool = False) -> None:
         super().__init__(message)
         self.timed_out = timed_out
-
-
-def is_users(file: str) -> bool:
-    """Whether a file is neither the toolkit's nor an installed library's."""
-    return not file.startswith((*_LIBRARIES, _PACKAGE, "<frozen", "<eval_with_key", "<string>"))
 
 
 def shorten(error: BaseException) -> ToolkitError:
@@ -95,17 +87,17 @@ def _blame_inductor(chain: list[BaseException], summary: str) -> str | None:
     if not inside:
         return None
     # Inductor calls the user's lowerings and passes, and AOTAutograd. What they raise is not its fault.
-    if any(is_users(file) for file in files[inside[0] :]) or files[-1].startswith(_PACKAGE):
+    if any(is_users(file) for file in files[inside[0] :]) or files[-1].startswith(TOOLKIT):
         return None
     if any(file.startswith(_AUTOGRAD) for file in files[inside[-1] :]):
         return None
-    from toolkit._seam.inductor.watching import blame, fx_text, origins
+    from toolkit._seam.inductor.watching import blame, names
 
     lines = [f"Inductor itself failed, with {summary}"]
-    if node := blame.failing_node(cause):
-        lines.append(f"  at the node {node.name} ({fx_text.op_name(node.target)})")
-        calls = origins.frames_of(node)
-        places = origins.place_of(calls), origins.place_of(call for call in calls if is_users(call[0]))
+    if node := next(filter(frames_of, blame.nodes_at(cause)), None):
+        lines.append(f"  at the node {node.name} ({names.op_name(node.target)})")
+        calls = frames_of(node)
+        places = place_of(calls), place_of(call for call in calls if is_users(call[0]))
         lines += [f"  from {place}" for place in dict.fromkeys(places) if place]
     elif users_line := _users_line(chain):
         lines.append(users_line.lstrip("\n"))

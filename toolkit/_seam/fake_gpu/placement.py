@@ -10,7 +10,7 @@ from torch._subclasses import fake_tensor, meta_utils
 from torch.distributed import device_mesh
 
 from toolkit._seam.fake_gpu import guesses
-from toolkit._seam.inductor.watching import origins
+from toolkit._seam.inductor.watching.names import users_name
 from toolkit._seam.patching import Patches
 
 CARD = torch.device("cuda", 0)
@@ -57,6 +57,6 @@ def trace_devices_as(patches: Patches, types: set[str], device: torch.device = C
         if not isinstance(value, torch.device) or value.type not in types:
             return variable
         if value.type == "cpu":  # it may also have been meant as the host
-            name = origins.users_name(self.source.name)
+            name = users_name(self.source.name)
             guesses.announce(f"{name} is the CPU, and is taken to mean the GPU, as CPU tensors are")
         return constant.ConstantVariable.create(device, source=self.source)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from toolkit._seam.fake_gpu import mirror
 from toolkit._seam.fake_gpu.host import OnHost
-from toolkit._seam.inductor.watching.fx_text import op_name
+from toolkit._seam.inductor.watching.names import op_name
 from toolkit.errors import ToolkitError
 
 

@@ -105,6 +105,11 @@ def launched_config(kernel: Any) -> dict[str, Any]:
     return config_dict(configs[0])
 
 
+def timed_config(kernel: Any) -> Any:
+    """The triton.Config that a GPU settled on, or None if it has not."""
+    return kernel.launchers[0].config if len(kernel.launchers) == 1 else None
+
+
 class Description(NamedTuple):
     """What Inductor's heuristics made of a kernel's decorator. `configs` are their candidates."""
 
@@ -113,6 +118,7 @@ class Description(NamedTuple):
     size_hints: dict[str, int]
     hints: list[str]
     warp_size: int
+    constants: dict[str, Any]
 
 
 def describe(kernel: Any) -> Description:
@@ -122,6 +128,7 @@ def describe(kernel: Any) -> Description:
         {prefix: int(size) for prefix, size in (kernel.size_hints or {}).items()},
         sorted(map(str, kernel.inductor_meta.get("autotune_hints", ()))),
         kernel.device_props.warp_size or 32,
+        kernel.triton_meta["constants"],
     )
 
 

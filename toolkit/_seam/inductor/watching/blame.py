@@ -7,18 +7,13 @@ from typing import Any
 from torch import fx
 from torch._inductor import ir, pattern_matcher, scheduler
 
-from toolkit._seam.inductor.watching import origins
 
-
-def failing_node(error: BaseException) -> fx.Node | None:
-    """The ATen node that the innermost of Inductor's frames was working on, if it came from a line of Python."""
+def nodes_at(error: BaseException) -> Iterator[fx.Node]:
+    """The FX nodes that Inductor's frames were working on, innermost frame first."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").startswith("torch._inductor"):
             for value in frame.f_locals.values():
-                for node in _nodes_of(value):
-                    if origins.frames_of(node):
-                        return node
-    return None
+                yield from _nodes_of(value)
 
 
 def _nodes_of(value: Any) -> Iterator[fx.Node]:
@@ -27,8 +22,8 @@ def _nodes_of(value: Any) -> Iterator[fx.Node]:
         yield value
     elif issubclass(kind, pattern_matcher.Match):
         yield from reversed(value.nodes)
-    elif issubclass(kind, scheduler.BaseSchedulerNode):
+    elif issubclass(kind, scheduler.BaseSchedulerNode):  # it may have failed while it was being built
         for part in getattr(value, "snodes", [value]):
             yield from _nodes_of(getattr(part, "node", None))
     elif issubclass(kind, ir.Operation):  # of the nodes that it inlines, the last is the one that it computes
-        yield from sorted(getattr(value, "origins", ()), key=lambda node: node._sort_key, reverse=True)
+        yield from sorted(getattr(value, "origins", ()), reverse=True)

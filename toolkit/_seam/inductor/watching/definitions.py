@@ -2,25 +2,31 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import sympy
 from torch._inductor import dependencies, ir
 from torch._inductor.codegen import cpp, multi_kernel, triton, wrapper
+from torch._inductor.codegen.common import InplacedBuffer
+from torch._inductor.codegen.triton_combo_kernel import ComboKernel
+from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.watching import accesses
-from toolkit._seam.inductor.watching.draft import GraphDraft, KernelDraft
+from toolkit._seam.inductor.watching import accesses, sizes
 from toolkit._seam.inductor.watching.origins import Origins
 from toolkit._seam.inductor.watching.signatures import Signatures
 from toolkit._seam.patching import Patches
+from toolkit.records.drafts import GraphDraft, KernelDraft
 from toolkit.records.kernel import Access, Argument, Launch, outgrows_int32
 
 
 class KernelWatcher:
-    def __init__(self, patches: Patches, known: Origins, draft: Callable[[], GraphDraft]) -> None:
-        self.known, self.draft, self.signatures = known, draft, Signatures(patches)
+    """Adds a KernelDraft to the current graph for each kernel, and a Launch to that for each call."""
+
+    def __init__(
+        self, patches: Patches, origins: Origins, draft: Callable[[], GraphDraft], explain: accesses.Explain
+    ) -> None:
+        self.origins, self.draft, self.explain, self.signatures = origins, draft, explain, Signatures(patches)
 
         @patches.around(triton.TritonKernel, "load")
         def load(original: Any, kernel: Any, name: str, index: Any) -> Any:
@@ -53,7 +59,7 @@ class KernelWatcher:
                 self.signatures.declare(new, result[1], draft())
                 for name, value in node.get_nodes()[0].node.kwargs.items():
                     if isinstance(value, ir.TMADescriptor):
-                        new.tensor_bytes[name] = accesses.buffer_bytes(value.tensor.get_name())
+                        new.tensor_bytes[name] = sizes.buffer_bytes(value.tensor.get_name())
             else:  # Inductor returns the first launch's description, after it has made this one's
                 meta = {**result[1], "configs": [next(reversed(self.signatures.seen.values()))[0]]}
                 self.signatures.declare(later := KernelDraft([]), meta, draft())
@@ -84,13 +90,13 @@ class KernelWatcher:
             return original(codegen, kernel_name, call_args, **options)
 
     def _note(self, kernel: Any, argument: str, kind: str, buffer: str, index: Any, variable: str | None) -> None:
-        entry = argument, kind, buffer, index, variable, kernel.inside_reduction, self.known.current()
+        entry = argument, kind, buffer, index, variable, kernel.inside_reduction, self.origins.current()
         vars(kernel).setdefault("toolkit_accesses", []).append(entry)
 
     def _launch(self, name: str, nodes: Any, *more: Any) -> KernelDraft | None:
         """Count one more launch of a kernel. Returns its draft if this is the first."""
         parts = [part for node in nodes if not isinstance(node, type) for part in node.get_nodes()]
-        origins = self.known.behind([part.node for part in parts], *more)
+        origins = self.origins.behind([part.node for part in parts], *more)
         if isinstance(parts[0].node, ir.UserDefinedTritonKernel):  # Inductor counts its inputs' makers in
             origins = [origin for origin in origins if "triton_kernel" in origin.op][-1:]
         is_new = name not in self.draft().kernels
@@ -100,28 +106,25 @@ class KernelWatcher:
         return kernel if is_new else None
 
     def _define_triton(self, name: str, nodes: Any, kernel: Any) -> None:
-        parts = getattr(kernel, "sub_kernels", None) or [kernel]
+        parts = kernel.sub_kernels if isinstance(kernel, ComboKernel) else [kernel]
         variables = {k: node for part in parts for k, node in vars(part).get("toolkit_variables", {}).items()}
         new = self._launch(name, nodes, *variables.values())
         if new is None:
             return
         self.signatures.declare(new, kernel.triton_meta, self.draft())
-        new.variables = {key: self.known.known[node] for key, node in variables.items() if node in self.known.known}
-        if any(isinstance(getattr(node, "node", None), ir.TemplateBuffer) for node in nodes):
+        new.variables = {key: self.origins.known[node] for key, node in variables.items() if node in self.origins.known}
+        if isinstance(kernel, TritonTemplateKernel):
             return  # a template indexes by hand, so its text says more than its epilogue's indices
         for part in parts:
             for argument, kind, buffer, index, variable, in_reduction, node in vars(part).get("toolkit_accesses", ()):
                 if argument in new.tensor_bytes and (kind == "load" or buffer not in part.removed_buffers):
-                    access = accesses.triton_access(part, argument, kind, buffer, index, in_reduction)
-                    new.accesses.append((access, variable, self.known.known.get(node)))
+                    access = accesses.describe(part, argument, kind, buffer, index, in_reduction, self.explain)
+                    new.accesses.append((access, variable, self.origins.known.get(node)))
 
     def _describe_cpp(self, kernel: KernelDraft, source: str, nodes: Any, args: Any) -> None:
-        kernel.cpp = re.sub(r"\b(KERNEL_NAME|Placeholder\.KERNEL_NAME)\b", "kernel", source).replace(
-            "#pragma CMT", "//"
-        )
+        kernel.cpp = re.sub(r"\b(Placeholder\.)?KERNEL_NAME\b", "kernel", source).replace("#pragma CMT", "//")
         parts = [part for node in nodes for part in node.get_nodes()]
         mutated = {name for part in parts for output in part.get_outputs() for name in output.get_mutations()}
-        names = {}
         for definition, value in zip(*args.cpp_argdefs()[:2], strict=True):
             kind, name = definition.rsplit(" ", 1)
             buffer = value.removeprefix("c_void_p(").removesuffix(".data_ptr())") if "*" in kind else None
@@ -129,25 +132,27 @@ class KernelWatcher:
             changed = name.startswith("in_out") or ("const" not in kind and buffer in mutated)
             kernel.declared[name] = Argument(name, kind, "pointer" if buffer else "size", shown, mutated=changed)
             if buffer:
-                kernel.tensor_bytes[name] = accesses.buffer_bytes(buffer)
-        for table in (args.input_buffers, args.output_buffers, args.inplace_buffers):
-            names.update({buffer: getattr(inner, "inner_name", inner) for buffer, inner in table.items()})
+                kernel.tensor_bytes[name] = sizes.buffer_bytes(buffer)
+        names = args.input_buffers | args.output_buffers | args.inplace_buffers
+        names |= {buffer: inner.inner_name for buffer, inner in names.items() if isinstance(inner, InplacedBuffer)}
         real = V.graph.scheduler.mutation_real_name
         for part in parts:
             for direction, deps in (("load", part.read_writes.reads), ("store", part.read_writes.writes)):
                 for dep in deps:
                     argument = names.get(real.get(dep.name, dep.name))
                     if isinstance(dep, dependencies.MemoryDep) and isinstance(argument, str):
-                        access = Access(argument, "atomic" if dep.mode and direction == "store" else direction)  # type: ignore[arg-type]
-                        ranges = {str(name): str(size) for name, size in dep.ranges.items()}
-                        facts = {"indirect": dep.is_indirect(), "bytes": accesses.dependency_bytes(dep)}
-                        kernel.accesses.append(
-                            (replace(access, expression=str(dep.index), ranges=ranges, **facts), None, None)
-                        )
+                        kernel.accesses.append((_cpp_access(argument, direction, dep), None, None))
+
+
+def _cpp_access(argument: str, direction: Any, dep: Any) -> Access:
+    kind = "atomic" if dep.mode and direction == "store" else direction
+    ranges, touched = {str(name): str(size) for name, size in dep.ranges.items()}, sizes.dependency_bytes(dep)
+    return Access(argument, kind, expression=str(dep.index), ranges=ranges, indirect=dep.is_indirect(), bytes=touched)
 
 
 def _value(argument: Any) -> int | None:
-    argument = getattr(argument, "inner_expr", argument)
+    if isinstance(argument, wrapper.SymbolicCallArg):
+        argument = argument.inner_expr
     if isinstance(argument, (int, sympy.Expr)) and not isinstance(argument, bool):
-        return accesses.hint(argument) if sympy.sympify(argument).is_integer is not False else None
+        return sizes.hint(argument) if sympy.sympify(argument).is_integer is not False else None
     return None

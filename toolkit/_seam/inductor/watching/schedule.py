@@ -7,16 +7,17 @@ from typing import Any
 from torch._inductor import debug, dependencies, ir, scheduler
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.watching import accesses, origins
-from toolkit._seam.inductor.watching.draft import GraphDraft
+from toolkit._seam.inductor.watching import origins, sizes
 from toolkit._seam.patching import Patches
 from toolkit.records.compilation import ExternCall, Refusal, Step
+from toolkit.records.drafts import GraphDraft
 
 _LIBRARY = re.compile(r"(^|[._])(\w*mm|addmv|mv|dot|\w*conv\w*|\w*attention\w*|\w*linear\w*|\w*rnn\w*)($|[._])")
 
 
 def watch_scheduler(patches: Patches, known: origins.Origins, draft: Callable[[], GraphDraft]) -> None:
     refused: dict[Any, list[tuple[str, str, str]]] = {}
+    pairs: dict[int, tuple[str, str]] = {}  # WhyNoFuse has slots, and on some versions keeps only joined names
 
     @patches.around(debug, "log_ir_pre_fusion")
     def before(original: Any, nodes: list[Any]) -> None:
@@ -39,8 +40,6 @@ def watch_scheduler(patches: Patches, known: origins.Origins, draft: Callable[[]
     def refuse(original: Any, why: Any, reason: str, *args: Any) -> None:
         refused.setdefault(V.graph, []).append((*pairs[id(why)], reason % args))
         original(why, reason, *args)
-
-    pairs: dict[int, tuple[str, str]] = {}  # WhyNoFuse has slots, and on some versions keeps only joined names
 
     @patches.around(scheduler.Scheduler, "codegen_extern_call")
     def call(original: Any, self: Any, node: Any) -> None:
@@ -93,7 +92,7 @@ def _still_apart(refused: list[tuple[str, str, str]], nodes: list[Any], draft: G
     for first, second, reason in refused:
         if first in home and second in home and home[first] != home[second]:
             last[min(home[first], home[second]), max(home[first], home[second])] = reason
-    touched = [accesses.bytes_by_buffer(node) for node in nodes]
+    touched = [sizes.bytes_by_buffer(node) for node in nodes]
     refusals = []
     for (a, b), reason in sorted(last.items()):
         shared = {name: min(size, touched[b][name]) for name, size in touched[a].items() if name in touched[b]}
@@ -125,9 +124,9 @@ def _ir_text(nodes: list[Any], known: origins.Origins) -> str:
 
 
 def _operation(node: Any, known: origins.Origins) -> Iterator[str]:
-    kind = type(getattr(node.node, "data", node.node)).__name__
+    kind = type(node.node.data if isinstance(node.node, ir.ComputedBuffer) else node.node).__name__
     ops = ", ".join(dict.fromkeys(origin.decomposed_from or origin.op for origin in known.behind([node.node])))
-    body = getattr(node, "_body", None)
+    body = node._body if isinstance(node, scheduler.SchedulerNode) else None
     if body is None:
         callee = origins.call_name(node.node) if origins.is_call(node.node) else kind
         reads = ", ".join(sorted({dep.name for dep in node.read_writes.reads}))

@@ -3,14 +3,14 @@
 from typing import Any
 
 import sympy
-from torch._inductor import config, select_algorithm
+from torch._inductor import config, ir, select_algorithm
 from torch._inductor.codegen import common, triton, triton_combo_kernel, triton_utils, wrapper
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.watching import accesses
-from toolkit._seam.inductor.watching.draft import GraphDraft, KernelDraft
+from toolkit._seam.inductor.watching import sizes
 from toolkit._seam.patching import Patches
 from toolkit.errors import SeamError
+from toolkit.records.drafts import GraphDraft, KernelDraft
 from toolkit.records.kernel import Argument
 
 
@@ -35,21 +35,21 @@ class Signatures:
             role, value, why_not = _describe(arg, graph)
             kernel.declared[name] = Argument(name, "", role, value, why_not=why_not, elements=_elements(arg))
             if role == "size":
-                kernel.sizes[name] = accesses.hint(arg.expr)
+                kernel.sizes[name] = sizes.hint(arg.expr)
             elif isinstance(arg, common.TensorArg):
-                kernel.tensor_bytes[name] = accesses.buffer_bytes(arg.buffer) if role == "pointer" else 0
+                kernel.tensor_bytes[name] = sizes.buffer_bytes(arg.buffer) if role == "pointer" else 0
             elif role == "workspace":
-                kernel.tensor_bytes[name] = accesses.hint(arg.count) * arg.dtype.itemsize
+                kernel.tensor_bytes[name] = sizes.hint(arg.count) * arg.dtype.itemsize
 
 
 def _elements(arg: Any) -> int:
     if isinstance(arg, common.WorkspaceArg):
-        return accesses.hint(arg.count)
+        return sizes.hint(arg.count)
     buffer = V.graph.try_get_buffer(arg.buffer) if isinstance(arg, common.TensorArg) else None
     if buffer is None or not buffer.has_tensor_output():
         return 0
     spans = zip(buffer.get_size(), buffer.get_stride(), strict=True)
-    last = sum((accesses.hint(size) - 1) * accesses.hint(stride) for size, stride in spans)
+    last = sum((sizes.hint(size) - 1) * sizes.hint(stride) for size, stride in spans)
     return (last + 1) * buffer.get_dtype().itemsize // arg.dtype.itemsize
 
 
@@ -60,36 +60,34 @@ def _describe(arg: Any, graph: GraphDraft) -> tuple[str, str, str]:
         name = graph.tensor_name(arg.buffer)
         if triton_utils.should_unwrap_unspec_arg(arg.buffer):
             return "scalar", name, "a 0-d CPU tensor is passed by value"
-        return "pointer", name, off or _why_unaligned(arg, name, graph)
+        return "pointer", name, off or _why_unaligned(arg, name)
     if isinstance(arg, common.SizeArg):
         if arg.expr is None:
             return "constexpr", "None", ""
         if isinstance(arg.expr, (bool, float)) or not sympy.sympify(arg.expr).is_integer:
             return "scalar", str(arg.expr), "it is no integer"
-        size = accesses.show(arg.expr)
+        size = sizes.show(arg.expr)
         if arg.name.startswith("load_seed_offset"):
             return "size", size, "seed offsets go without, so that kernels that differ only in them are shared"
-        known = "is not" if sympy.sympify(arg.expr).is_number else "is not known to be"
-        return "size", size, off or f"{size} {known} a multiple of 16"
+        return "size", size, off or f"{size} {sizes.not_a_multiple(arg.expr, 16)}"
     if isinstance(arg, common.WorkspaceArg):
-        return "workspace", f"{accesses.show(arg.count)} elements, {arg.zero_mode.name.lower()}", off
+        return "workspace", f"{sizes.show(arg.count)} elements, {arg.zero_mode.name.lower()}", off
     if isinstance(arg, common.TMADescriptorArg):
         return "descriptor", "", "a TMA descriptor carries its own alignment"
     return "constexpr", "", ""
 
 
-def _why_unaligned(arg: Any, name: str, graph: GraphDraft) -> str:
-    size = arg.dtype.itemsize
+def _why_unaligned(arg: Any, name: str) -> str:
     offset = arg.offset
     if offset == 0 and arg.buffer in V.graph.graph_inputs:
         placeholders = V.graph.module.graph.find_nodes(op="placeholder")
         value = next((node.meta.get("val") for node in placeholders if node.name == arg.buffer), None)
         start = value.storage_offset() if value is not None else 0
-        offset = getattr(getattr(start, "node", None), "expr", start)
+        offset = start if isinstance(start, int) else start.node.expr
     elif offset == 0 and (buffer := V.graph.try_get_buffer(arg.buffer)) is not None and buffer.has_tensor_output():
-        view = getattr(buffer.get_layout(), "view", None)  # a slice of a concatenation, written in place
-        offset = view.get_layout().offset if view is not None else 0
+        layout = buffer.get_layout()  # a slice of a concatenation is written in place, and owns no memory
+        offset = layout.view.get_layout().offset if isinstance(layout, ir.NonOwningLayout) else 0
     if offset == 0:
         return f"{name} comes from an op whose result may not be aligned"
-    known = "is not" if sympy.sympify(offset).is_number else "is not known to be"
-    return f"{name} is a view at offset {accesses.show(offset)}, and {offset * size} bytes {known} a multiple of 16"
+    start = offset * arg.dtype.itemsize
+    return f"{name} is a view at offset {sizes.show(offset)}, and {start} bytes {sizes.not_a_multiple(start, 16)}"

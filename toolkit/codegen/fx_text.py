@@ -1,33 +1,26 @@
 """FX graphs as text: a node a line, with nothing that changes from run to run, so that two texts diff well."""
 
 import re
-from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._dtype_abbrs import dtype_abbrs
+
+from toolkit._seam.inductor.watching.names import dtype_name, op_name
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def op_name(target: Any) -> str:
-    """'aten.add.Tensor', or a plain function's name."""
-    if isinstance(target, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(target)
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return f"higher_order.{target.name()}"
-    name = getattr(target, "__name__", type(target).__name__)
-    module = (getattr(target, "__module__", None) or "").lstrip("_").partition(".")[0]
-    return f"{module}.{name}" if module in ("torch", "operator", "math") else name
+def graph_names(module: fx.GraphModule) -> dict[fx.GraphModule, str]:
+    """A graph and its subgraphs (the branches of `torch.cond`, say), each with its name."""
+    return {m: path.replace(".", "_") or "graph" for path, m in module.named_modules() if isinstance(m, fx.GraphModule)}
 
 
-def module_text(module: fx.GraphModule, name: str = "graph") -> str:
-    """A graph, followed by its subgraphs (the branches of `torch.cond`, say)."""
-    graphs = [(path or name, m) for path, m in module.named_modules() if isinstance(m, fx.GraphModule)]
-    return "\n\n".join(graph_text(m.graph, path.replace(".", "_")) for path, m in graphs)
+def module_text(module: fx.GraphModule) -> str:
+    """A graph, followed by its subgraphs."""
+    return "\n\n".join(graph_text(each.graph, name) for each, name in graph_names(module).items())
 
 
-def graph_text(graph: fx.Graph, name: str = "graph") -> str:
+def graph_text(graph: fx.Graph, name: str) -> str:
     inputs = [f"    {node.name}{_annotation(node)}," for node in graph.nodes if node.op == "placeholder"]
     body = [f"    {_statement(node)}" for node in graph.nodes if node.op != "placeholder"]
     return _ADDRESS.sub("", "\n".join([f"def {name}(", *inputs, "):", *body]))
@@ -46,5 +39,5 @@ def _statement(node: fx.Node) -> str:
 def _annotation(node: fx.Node) -> str:
     value = node.meta.get("val", node.meta.get("example_value"))
     if isinstance(value, torch.Tensor) and not value.is_nested:
-        return f': "{dtype_abbrs.get(value.dtype, value.dtype)}[{", ".join(map(str, value.shape))}]"'
+        return f': "{dtype_name(value.dtype)}[{", ".join(map(str, value.shape))}]"'
     return f': "{value}"' if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else ""

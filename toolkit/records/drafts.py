@@ -1,9 +1,9 @@
-"""A graph's record while Inductor is still at work on it."""
+"""The records of a graph and its kernels while Inductor is still at work on them. The seam fills them in."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from toolkit.records.compilation import ExternCall, GraphPass, Refusal, Step
+from toolkit.records.compilation import Candidate, ExternCall, GraphPass, Refusal, Step
 from toolkit.records.kernel import Access, Argument, Launch, Origin
 
 
@@ -29,8 +29,32 @@ class KernelDraft:
 
 
 @dataclass
+class DirectLaunch:
+    """A hand-written kernel's launch outside any graph. `hints` are Triton's promises of alignment, by position."""
+
+    arguments: dict[str, Any]
+    signature: dict[str, Any]
+    config: dict[str, Any]
+    constants: dict[str, Any]
+    hints: dict[tuple[int, ...], Any]
+    not_specialised: set[str]
+
+
+@dataclass
+class ChoiceDraft:
+    """The candidates for the FX node `node`. `timings_ms` and `settled` go by position in `candidates`."""
+
+    op: str
+    node: Any
+    candidates: list[Candidate]
+    templates_on: bool
+    timings_ms: dict[int, float] = field(default_factory=dict)
+    settled: int | None = None
+
+
+@dataclass
 class GraphDraft:
-    """`inputs` maps the names of the graph's placeholders to what the user calls them."""
+    """`inputs` maps the graph's placeholders to what the user calls them. `loaded` holds the wrapper's globals."""
 
     number: int
     direction: Literal["forward", "backward"]
@@ -44,10 +68,10 @@ class GraphDraft:
     refusals: list[Refusal] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     extern_calls: list[ExternCall] = field(default_factory=list)
-    selections: list[Any] = field(default_factory=list)
+    choices: list[ChoiceDraft] = field(default_factory=list)
     kernels: dict[str, KernelDraft] = field(default_factory=dict)
     wrapper: str = ""
-    module: Any = None
+    loaded: dict[str, Any] = field(default_factory=dict)
     ran: bool = False
 
     @property

@@ -1,0 +1,53 @@
+"""Why an access of a generated kernel cannot be 16 bytes wide. This runs while Inductor generates the kernel."""
+
+from typing import Any
+
+import sympy
+
+from toolkit._seam.inductor.watching.accesses import LoopVariable
+from toolkit._seam.inductor.watching.sizes import depends_on_data, hint, is_multiple, not_a_multiple, show
+
+
+def obstacle(index: Any, loops: dict[Any, LoopVariable], loaded: set[Any], group: int) -> tuple[str, str]:
+    """Why Triton cannot prove that each `group` neighbouring elements are aligned, and what would let it.
+
+    `index` is written in the variables of `loops` (x0, r0_1) and in `loaded` values (tmp3).
+    """
+    index = sympy.expand(index)
+    fastest = [symbol for symbol, loop in loops.items() if loop.divisor == 1]
+    inner = next((s for s in fastest if index.coeff(s) == 1 and s not in (index - s).free_symbols), None)
+    if inner is None:
+        if loaded:
+            return "each element has an address of its own, read from memory", "gather whole rows, not elements."
+        strides = [index.coeff(s) for s in fastest if index.coeff(s) != 0]
+        if strides:
+            return f"neighbouring elements lie {show(strides[-1])} apart", "give this tensor a contiguous layout."
+        return (f"its index, {index}, is not linear", "index it by plain slices.") if fastest else ("", "")
+
+    def remedy(size: Any, what: str) -> str:
+        if sympy.sympify(size).is_number:
+            return f"pad {what} to {-(-int(size) // group) * group}, a multiple of {group} elements."
+        if depends_on_data(size):
+            return f"round {what} up to a multiple of 16 where it is computed."
+        return f"keep {what} static (dynamic=False, or torch._dynamo.mark_static) and a multiple of {group} elements."
+
+    # Inductor merges variables that run on where the faster one ends, so only the length of the whole run counts.
+    run, rest = loops[inner].length, index - inner
+    for symbol, loop in sorted(loops.items(), key=lambda item: hint(item[1].divisor)):
+        follows = loop.axis == loops[inner].axis and sympy.expand(loop.divisor - run) == 0
+        if symbol is not inner and follows and sympy.expand(index.coeff(symbol) - run) == 0:
+            rest, run = sympy.expand(rest - run * symbol), run * loop.length
+    moving = loops.keys() | loaded
+    offset = sympy.Add(*(term for term in sympy.Add.make_args(rest) if not term.free_symbols & moving))
+    for term in sympy.Add.make_args(sympy.expand(rest - offset)):
+        stride = term.as_independent(*moving, as_Add=False)[0] if term != 0 else term
+        if not is_multiple(stride, group):
+            cause = f"rows start every {show(stride)} elements, which {not_a_multiple(stride, group)}"
+            return cause, remedy(stride, "the rows")
+    if not is_multiple(offset, group):
+        return f"it starts at offset {show(offset)} of its buffer", f"slice at a multiple of {group} elements."
+    if not is_multiple(run, group):
+        return f"it runs for {show(run)} elements, which {not_a_multiple(run, group)}", remedy(run, "that size")
+    if not sympy.sympify(run).is_number or not rest.free_symbols <= moving:
+        return f"its sizes ({show(run)}) are computed at run time", remedy(run, "that size")
+    return "", ""

@@ -1,0 +1,55 @@
+"""Finding the user's own lines in a stack, and behind a graph node."""
+
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from toolkit.records.kernel import Place
+
+TORCH, TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/"
+_LIBRARIES = (str(Path(TORCH).parent), str(Path(re.__file__).parents[1]))
+_COMPILER = (TORCH, *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering")))
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.*))?')
+
+
+def is_users(file: str) -> bool:
+    """Whether a file is neither the toolkit's nor an installed library's."""
+    return not file.startswith((*_LIBRARIES, TOOLKIT, "<frozen", "<eval_with_key", "<string>"))
+
+
+def place_of(frames: Iterable[tuple[str, Any, str | None]]) -> Place | None:
+    """The innermost of (file, line, text), outermost first, that is not the compiler's; else the innermost.
+
+    Unlike `is_users`, this takes a library's line: a model's ops are written where its layers are.
+    """
+    stack = list(frames)
+    own = [frame for frame in stack if not frame[0].startswith((*_COMPILER, "<")) or frame[0].startswith("<ipython")]
+    if not stack:
+        return None
+    file, line, text = (own or stack)[-1]
+    return Place(file_label(file), int(line or 0), (text or "").strip())
+
+
+def file_label(file: str) -> str:
+    """'In[3]' for a notebook's cell, else the file's name with no folder."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = shell.compile.format_code_name(file) if shell else None
+    return label[1] if label else Path(file).name
+
+
+def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
+    """The (file, line, text) of each call that led to a node, outermost first.
+
+    A node that a pass made may have no trace. The nearest node that uses it is from the same line, as a rule.
+    """
+    level = [node]
+    for _ in range(4):
+        if trace := next((n.meta["stack_trace"] for n in level if n.meta.get("stack_trace")), None):
+            return _FRAME.findall(trace)
+        level = [user for n in level for user in n.users][:16]
+    return []
