@@ -97,7 +97,7 @@ def test_a_fault_is_named(fault, says):
     ("args", "options", "says"),
     [
         ((0, 4), {}, "grid= goes with a @triton.jit kernel"),
-        ((0,), {"grid": (1,)}, "missing a required argument: 'BLOCK'"),
+        ((0,), {"grid": (1,)}, "missing 1 required positional argument: 'BLOCK'"),
         ((0, 4), {"grid": 4}, "Give a tuple"),
         ((0, 4), {"grid": (1, 65536)}, "past a GPU's limit"),
         ((0, 4), {"grid": (1,), "BLOKC": 4}, "BLOKC"),

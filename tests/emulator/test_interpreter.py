@@ -14,7 +14,7 @@ from toolkit.emulator.launching import run_jit
 pytestmark = pytest.mark.contract
 
 
-def on_card(kernel, grid, *args, **kwargs):
+def on_gpu(kernel, grid, *args, **kwargs):
     moved = [arg.cuda() if torch.is_tensor(arg) else arg for arg in args]
     kernel[grid](*moved, **kwargs)
     for arg, copy in zip(args, moved, strict=True):
@@ -22,7 +22,7 @@ def on_card(kernel, grid, *args, **kwargs):
             arg.copy_(copy)
 
 
-@pytest.fixture(params=[run_jit, pytest.param(on_card, marks=pytest.mark.gpu)], ids=["emulated", "card"])
+@pytest.fixture(params=[run_jit, pytest.param(on_gpu, marks=pytest.mark.gpu)], ids=["emulated", "gpu"])
 def launch(request):
     torch.manual_seed(0)
     return request.param

@@ -51,7 +51,6 @@ def emulate(
     from toolkit.compiler.compiling import default_target, plan_for_tool
     from toolkit.emulator import launching
     from toolkit.emulator.configs import Configs
-    from toolkit.emulator.numerics import Numerics
 
     call, configs = Call.of(fn, args, kwargs, more, backward), Configs(config)
     gpu = default_target(fn) if target is None else lookup(target)
@@ -65,8 +64,8 @@ def emulate(
     if grid is not None:
         if backward or not (configs.choice is None or isinstance(configs.choice, Mapping)):
             raise ToolkitError("A @triton.jit kernel has no backward pass, and its config is a dict of its settings.")
-        launch = binding.of_jit(fn, grid, args, {**call.kwargs, **(configs.choice or {})})
-        return launching.execute(binding.on_card(launch, gpu.arch), bounds, Numerics())
+        launch = binding.of_jit(fn, grid, args, {**call.kwargs, **(configs.choice or {})}, gpu.arch)
+        return launching.execute(launch, bounds)
     if not callable(fn):
         raise ToolkitError(f"A {type(fn).__name__} cannot be called. Pass a function or a module, then its arguments.")
     return _Emulation(call, plan_for_tool(fn, options, dynamic), gpu, configs, bounds).run(backward)
@@ -167,14 +166,13 @@ class _Emulation:
         from toolkit.compiler.compiling import compile
         from toolkit.compiler.places import FakeGpu
         from toolkit.emulator import launching
-        from toolkit.emulator.numerics import Numerics
         from toolkit.emulator.observer import Launches
 
         launched = []
 
-        def run(launch: binding.Launch) -> None:
+        def run(launch: binding.BoundLaunch) -> None:
             launched.append(launch.name)
-            launching.execute(binding.on_card(launch, self.target.arch), self.bounds, Numerics())
+            launching.execute(launch, self.bounds)
 
         def work(compiled: Any) -> bytes:
             outcome = self._work(compiled, seeds)

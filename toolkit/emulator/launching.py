@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from toolkit._seam.triton.configs import config_dict
-from toolkit._seam.triton.interpreter import binding, walker
-from toolkit._seam.triton.interpreter.builder import Builder
-from toolkit._seam.triton.interpreter.values import Fault
+from toolkit._seam.triton.interpreter import Fault, binding, walker
+from toolkit._seam.triton.interpreter.builder import ProgramBuilder
 from toolkit.emulator.errors import EmulationError, OutOfBounds
-from toolkit.emulator.memory import Memory, Stray
+from toolkit.emulator.memory import Memory, StrayAccess
 from toolkit.emulator.numerics import Numerics
+from toolkit.emulator.operations import OPERATIONS
 from toolkit.emulator.scheduler import ProgramId, Scheduler
 from toolkit.emulator.tape import Tape
+from toolkit.emulator.values import address_of
 from toolkit.errors import ToolkitError, ToolkitWarning
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -39,7 +41,7 @@ def run_generated(
     if config is None or isinstance(config, Mapping):
         candidates = kernel.configs or [launcher.config for launcher in kernel.launchers]
         config = {**config_dict(candidates[0]), **(config or {})}
-    execute(binding.of_generated(kernel, config, tuple(args)), bounds, numerics or Numerics())
+    execute(binding.of_generated(kernel, config, tuple(args)), bounds, numerics)
 
 
 def run_jit(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -47,10 +49,10 @@ def run_jit(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
 
     >>> run_jit(add_kernel, (4,), x, y, out, 1000, BLOCK=256)
     """
-    execute(binding.of_jit(kernel, grid, args, kwargs), "tensor", Numerics())
+    execute(binding.of_jit(kernel, grid, args, kwargs, arch=90))
 
 
-def execute(launch: binding.Launch, bounds: str, numerics: Numerics) -> None:
+def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numerics | None = None) -> None:
     """Run every program of a launch."""
     tensors = dict(binding.tensors(launch))
     for name, tensor in tensors.items():
@@ -67,9 +69,10 @@ def execute(launch: binding.Launch, bounds: str, numerics: Numerics) -> None:
             stray_loads[place] = _message(f"{problem}. {_STRAY_VALUES}", launch, program, place)
 
     memory = Memory(tensors.items(), bounds == "storage", note_stray_load if bounds == "warn" else None)
+    operations = {**OPERATIONS, "inline_asm": (numerics or Numerics()).inline_asm}
 
     def worker(programs: Iterator[ProgramId]) -> None:
-        builder, changes = Builder(numerics, memory, launch.grid, launch.arch), -1
+        builder, changes = ProgramBuilder(operations, memory, launch.grid, launch.arch), -1
 
         def stalled(now: list[Any], before: list[Any]) -> None:
             nonlocal changes
@@ -78,14 +81,18 @@ def execute(launch: binding.Launch, bounds: str, numerics: Numerics) -> None:
                 scheduler.wait(memory.changes)
             changes = memory.changes
 
+        def walk() -> None:
+            _check_alignment(launch)
+            thread.call(launch.function, binding.arguments(launch, thread))
+
         tape = Tape(builder, lambda: thread.place)
-        thread: walker.Thread = walker.Thread(tape, launch.backend, stalled)
+        thread: walker.Thread = walker.Thread(tape, stalled)
         running[threading.get_ident()] = lambda: (program, tape.replaying_at or thread.place)
         with np.errstate(all="ignore"):
             for program in programs:
                 builder.set_grid_idx(*program)
                 try:
-                    tape.run(lambda: thread.call(launch.function, binding.arguments(launch, thread)))
+                    tape.run(walk)
                 except Exception as error:
                     raise _located(error, launch, program, tape.replaying_at or thread.place) from None
 
@@ -99,23 +106,32 @@ def execute(launch: binding.Launch, bounds: str, numerics: Numerics) -> None:
             warnings.warn(message, ToolkitWarning, stacklevel=3)
 
 
+def _check_alignment(launch: binding.BoundLaunch) -> None:
+    for name in launch.multiples_of_16:
+        value = launch.values[name]
+        if (address_of(value) if isinstance(value, torch.Tensor) else value if isinstance(value, int) else 0) % 16:
+            what = "the address of " * isinstance(value, torch.Tensor)
+            raise Fault(f"the kernel was generated on the promise that {what}{name} is a multiple of 16, and it is not")
+
+
 def _same(now: list[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(
         a is b or (isinstance(a, np.ndarray) and a.tobytes() == b.tobytes()) for a, b in zip(now, before, strict=True)
     )
 
 
-def _located(error: Exception, launch: binding.Launch, program: ProgramId, place: walker.Place) -> EmulationError:
+def _located(error: Exception, launch: binding.BoundLaunch, program: ProgramId, place: walker.Place) -> EmulationError:
     cause: BaseException = error
     while cause.__cause__ is not None and not isinstance(cause, (Fault, ToolkitError)):
         cause = cause.__cause__  # the front end wraps what a built-in raises
     problem = getattr(cause, "error_message", None) or str(cause)
     if not isinstance(cause, (Fault, ToolkitError)):
         problem = f"Triton's front end stopped with {type(cause).__name__}: {problem:.300}"
-    return (OutOfBounds if isinstance(cause, Stray) else EmulationError)(_message(problem, launch, program, place))
+    kind = OutOfBounds if isinstance(cause, StrayAccess) else EmulationError
+    return kind(_message(problem, launch, program, place))
 
 
-def _message(problem: str, launch: binding.Launch, program: ProgramId, place: walker.Place) -> str:
+def _message(problem: str, launch: binding.BoundLaunch, program: ProgramId, place: walker.Place) -> str:
     calls = walker.describe(place)
     lines = [f"  {name}, line {line}: {text:.200}" for name, line, text in calls[:1] + calls[1:][-1:]]
     ending = "" if "\n" in problem or problem.endswith(".") else "."

@@ -13,7 +13,7 @@ import mpmath
 import numpy as np
 import torch
 
-from toolkit._seam.triton.interpreter.values import Fault
+from toolkit._seam.triton.interpreter import Fault
 from toolkit.emulator.floats import Array
 from toolkit.emulator.ptx.binding import Element, execute
 

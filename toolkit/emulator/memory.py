@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit._seam.triton.interpreter.values import Fault, address_of
+from toolkit._seam.triton.interpreter import Fault
 from toolkit.emulator.floats import Array
+from toolkit.emulator.values import Block, address_of, storage
+from toolkit.memory import storage_bytes
 
 _HOW_TO_GO_ON = 'If the kernel drops the value, as some of Inductor\'s do, tk.emulate(..., bounds="warn") goes on'
 
 
-class Stray(Fault):
+class StrayAccess(Fault):
     """An access outside a tensor."""
 
 
@@ -22,7 +24,7 @@ class _Buffer:
     def __init__(self, name: str, tensor: torch.Tensor, whole_storage: bool) -> None:
         self.name, self.tensor = name, tensor
         self.origin, self.itemsize = address_of(tensor), tensor.itemsize
-        self.bytes = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        self.bytes = storage_bytes(tensor).numpy()
         first = int(tensor.storage_offset()) * self.itemsize
         self.start, self.steps = self.origin - first, []
         if not whole_storage:
@@ -64,7 +66,7 @@ class _Buffer:
 
 
 class Memory:
-    """Loads, stores and atomics on flat arrays of addresses. `changes` counts those that changed something.
+    """Loads, stores and atomics. `changes` counts those that changed something.
 
     With `on_stray_load`, a load out of bounds is reported to it and goes on.
     """
@@ -79,12 +81,12 @@ class Memory:
         self.changes, self.on_stray_load = 0, on_stray_load
 
     def _locate(
-        self, addresses: Array, dtype: np.dtype[Any], arguments: frozenset[str] | None, verb: str
+        self, pointer: Block, addresses: Array, dtype: np.dtype[Any], verb: str
     ) -> Iterator[tuple[Array, Array, Array | slice]]:
         """For each tensor that is touched: its elements, the indices into them, and the lanes that these are for."""
         if not len(addresses):
             return
-        buffers = [self.buffers[name] for name in sorted(arguments or self.buffers)]
+        buffers = [self.buffers[name] for name in sorted(pointer.dtype.arguments or self.buffers)]
         if int(np.bitwise_or.reduce(addresses)) % dtype.itemsize:
             raise Fault(f"this {verb} of {dtype.itemsize}-byte elements has a misaligned address")
         found, missing = [], None
@@ -98,7 +100,7 @@ class Memory:
             missing = ~inside if missing is None else missing & ~inside
             found.append((elements, index[inside].view(np.int64), inside))
         if missing is None:
-            raise Stray(f"this {verb} uses an address, but the kernel has no tensor")
+            raise StrayAccess(f"this {verb} uses an address, but the kernel has no tensor")
         if missing.any():
             address = int(addresses.view(np.int64)[missing][0])
             nearest = min(buffers, key=lambda b: max(b.start - address, address - b.start - len(b.bytes)))
@@ -109,9 +111,9 @@ class Memory:
             )
             problem = f"{count} out of bounds: {nearest.explain(address)}"
             if verb != "load":
-                raise Stray(f"{problem}. Look at its mask and its index")
+                raise StrayAccess(f"{problem}. Look at its mask and its index")
             if self.on_stray_load is None:
-                raise Stray(f"{problem}. Look at its mask and its index. {_HOW_TO_GO_ON}")
+                raise StrayAccess(f"{problem}. Look at its mask and its index. {_HOW_TO_GO_ON}")
             self.on_stray_load(problem)
             for buffer in buffers:  # within its storage, a GPU would read what is there
                 whole = _Buffer(buffer.name, buffer.tensor, whole_storage=True)
@@ -120,32 +122,58 @@ class Memory:
                 found.append((elements, (addresses[inside].view(np.int64) - first) // dtype.itemsize, inside))
         yield from found
 
-    def load(self, addresses: Array, dtype: np.dtype[Any], arguments: frozenset[str] | None) -> Array:
-        values = np.empty(len(addresses), dtype)
+    def load(self, pointer: Block, mask: Any, other: Block | None) -> Block:
+        active = _active(pointer, mask)
+        addresses = _lanes(pointer, pointer, active)
+        values = np.empty(len(addresses), storage(pointer.dtype.element_ty))
         if self.on_stray_load:  # all bits set is NaN or -1, so a stray value shows if the kernel uses it
-            values.view(np.uint8).fill(1 if dtype.kind == "b" else 255)
-        for elements, index, lanes in self._locate(addresses, dtype, arguments, "load"):
+            values.view(np.uint8).fill(1 if values.dtype.kind == "b" else 255)
+        for elements, index, lanes in self._locate(pointer, addresses, values.dtype, "load"):
             values[lanes] = elements[index]
-        return values
+        return _as_block(values, pointer, active, other)
 
-    def store(self, addresses: Array, values: Array, arguments: frozenset[str] | None) -> None:
-        for elements, index, lanes in self._locate(addresses, values.dtype, arguments, "store"):
+    def store(self, pointer: Block, value: Block, mask: Any) -> None:
+        active = _active(pointer, mask)
+        values = _lanes(value, pointer, active)
+        for elements, index, lanes in self._locate(pointer, _lanes(pointer, pointer, active), values.dtype, "store"):
             self._write(elements, index, values[lanes])
 
-    def update(
-        self, addresses: Array, dtype: np.dtype[Any], arguments: frozenset[str] | None, new: Callable[..., Array]
-    ) -> Array:
-        """Replace each element by `new(old, lanes)` and return the old ones. Lanes of one address take turns."""
-        old = np.empty(len(addresses), dtype)
-        for elements, index, lanes in self._locate(addresses, dtype, arguments, "atomic"):
+    def update(self, pointer: Block, mask: Any, combine: Callable[..., Block], *operands: Block) -> Block:
+        """Replace each element by `combine(old, *operands)` and return the old ones. Lanes of one address queue."""
+        active, dtype = _active(pointer, mask), operands[0].dtype
+        addresses, *values = (_lanes(block, pointer, active) for block in (pointer, *operands))
+        old = np.empty_like(values[0])
+        for elements, index, lanes in self._locate(pointer, addresses, old.dtype, "atomic"):
             order = np.argsort(index, kind="stable")
             index, lanes = index[order], np.arange(len(addresses))[lanes][order]
             turn = np.arange(len(index)) - np.searchsorted(index, index)
             for now in np.split(np.argsort(turn, kind="stable"), np.cumsum(np.bincount(turn))[:-1]):
-                old[lanes[now]] = before = elements[index[now]]
-                self._write(elements, index[now], new(before, lanes[now]))
-        return old
+                old[lanes[now]] = elements[index[now]]
+                new = combine(*(Block(array[lanes[now]], dtype) for array in (old, *values)))
+                self._write(elements, index[now], new.data)
+        return _as_block(old, pointer, active, None)
 
     def _write(self, elements: Array, index: Array, values: Array) -> None:
         self.changes += elements[index].tobytes() != values.tobytes()
         elements[index] = values
+
+
+def _active(pointer: Block, mask: Block | Array | None) -> Array | None:
+    """The mask as an array, or None where it lets everything through."""
+    data = mask if mask is None or isinstance(mask, np.ndarray) else mask.data
+    return None if data is None or data.all() else np.broadcast_to(data, pointer.data.shape)
+
+
+def _lanes(block: Block, pointer: Block, active: Array | None) -> Array:
+    """A flat array with the block's value in each active lane."""
+    data = block.data if block.data.shape == pointer.data.shape else np.broadcast_to(block.data, pointer.data.shape)
+    return data.ravel() if active is None else data[active]
+
+
+def _as_block(values: Array, pointer: Block, active: Array | None, other: Block | None) -> Block:
+    """The inverse of `_lanes`. As on a GPU, the other lanes hold `other`, or zero."""
+    if active is None:
+        return Block(values.reshape(pointer.data.shape), pointer.dtype.element_ty)
+    result = np.full(pointer.data.shape, 0 if other is None else other.data, values.dtype)
+    result[active] = values
+    return Block(result, pointer.dtype.element_ty)

@@ -15,7 +15,7 @@ class Launches(Observer):
     """`generated` gets each kernel that a wrapper launches, with its arguments, and `by_hand` each other launch."""
 
     generated: Callable[[Any, tuple[Any, ...]], None]
-    by_hand: Callable[[binding.Launch], None]
+    by_hand: Callable[[binding.BoundLaunch], None]
 
     def watch(self, patches: Patches) -> None:
         launches.on_launch(patches, self.generated)

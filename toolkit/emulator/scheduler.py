@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from toolkit._seam.triton.interpreter.values import Fault
+from toolkit._seam.triton.interpreter import Fault
 
 MAX_WAITING = 1024
 

@@ -7,7 +7,7 @@ and each decision that control flow took. A program that decides otherwise is wa
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from toolkit._seam.triton.interpreter.builder import EFFECTS
+from toolkit._seam.triton.interpreter.builder import EFFECTS, OPERATION_PREFIX
 
 MAX_BYTES = 128 << 20  # of the values that one program may keep alive for the tape
 
@@ -38,7 +38,7 @@ class Tape:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._builder, name)
-        if not name.startswith("create_"):
+        if not name.startswith(OPERATION_PREFIX):
             return member
         effect = any(word in name for word in EFFECTS)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import autotuner, jit
 
@@ -11,7 +12,7 @@ from toolkit._seam.patching import Patches
 from toolkit._seam.triton.interpreter import binding
 
 
-def emulate_on_host(run: Callable[[binding.Launch], None]) -> None:
+def emulate_on_host(run: Callable[[binding.BoundLaunch], None]) -> None:
     """On a fake GPU: send launches outside any graph to `run`, and poison Inductor's new buffers."""
     patches = Patches()
 
@@ -19,7 +20,7 @@ def emulate_on_host(run: Callable[[binding.Launch], None]) -> None:
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
         with _disable_current_modes():
             if not warmup:
-                run(binding.of_jit(kernel, grid, args, kwargs))
+                run(binding.of_jit(kernel, grid, args, kwargs, triton.runtime.driver.active.get_current_target().arch))
 
     for kind in (jit.JITFunction, autotuner.Autotuner, autotuner.Heuristics):
         patches.set(kind, run=launch)

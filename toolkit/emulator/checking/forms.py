@@ -110,10 +110,10 @@ def gpu(
     """Every launch is emulated, since a GPU does not notice a stray access. With a GPU, its results count."""
     numerics, launches, assemble = Numerics(), 0, False
 
-    def emulate(launch: binding.Launch) -> None:
+    def emulate(launch: binding.BoundLaunch) -> None:
         nonlocal launches
         launches += 1
-        launching.execute(binding.on_card(launch, target.arch), "tensor", numerics)
+        launching.execute(launch, "tensor", numerics)
 
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
         config = kernel.configs[0]

@@ -11,7 +11,7 @@ from toolkit.emulator.floats import Array
 from toolkit.emulator.ptx import machine
 from toolkit.emulator.ptx.errors import PtxError
 from toolkit.emulator.ptx.forms import ones
-from toolkit.emulator.ptx.parser import Program, Register, parse
+from toolkit.emulator.ptx.parser import PtxProgram, PtxRegister, parse
 
 MAX_PACK = 64
 _LANES_AT_ONCE = 1 << 15  # keeps the temporaries in the processor's cache
@@ -37,13 +37,13 @@ class Element(NamedTuple):
 class Assembly(NamedTuple):
     """A parsed asm, with the registers of each tensor."""
 
-    program: Program
-    outputs: tuple[tuple[Register, ...], ...]
-    inputs: tuple[tuple[Register, ...], ...]
+    program: PtxProgram
+    outputs: tuple[tuple[PtxRegister, ...], ...]
+    inputs: tuple[tuple[PtxRegister, ...], ...]
 
 
-def _registers(constraints: str) -> tuple[list[Register], int]:
-    registers: list[Register] = []
+def _registers(constraints: str) -> tuple[list[PtxRegister], int]:
+    registers: list[PtxRegister] = []
     outputs = 0
     for item in (item.strip() for item in constraints.split(",")):
         if re.fullmatch(r"~\{\w+\}", item):
@@ -58,11 +58,13 @@ def _registers(constraints: str) -> tuple[list[Register], int]:
                 "inputs (r), each with h for 16 bits, r or f for 32, l or d for 64, or b for a predicate."
             )
         outputs += bool(match[1])
-        registers.append(Register(f"${len(registers)}", _LETTERS[match[2]]))
+        registers.append(PtxRegister(f"${len(registers)}", _LETTERS[match[2]]))
     return registers, outputs
 
 
-def _share(registers: list[Register], elements: Sequence[Element], pack: int, role: str) -> list[tuple[Register, ...]]:
+def _share(
+    registers: list[PtxRegister], elements: Sequence[Element], pack: int, role: str
+) -> list[tuple[PtxRegister, ...]]:
     counts = [pack // element.per_register(pack) for element in elements]
     if sum(counts) != len(registers):
         raise PtxError(

@@ -4,14 +4,14 @@ import numpy as np
 
 from toolkit.emulator.floats import Array
 from toolkit.emulator.ptx.forms import QUAD, WIDTHS, number, ones, pack, unpack
-from toolkit.emulator.ptx.parser import Negated, Operand, Program, Register, Vector
+from toolkit.emulator.ptx.parser import Negated, Operand, PtxProgram, PtxRegister, Vector
 
 
-def run(program: Program, registers: dict[Register, Array], lanes: int, skew: float, unwritten: int) -> None:
+def run(program: PtxProgram, registers: dict[PtxRegister, Array], lanes: int, skew: float, unwritten: int) -> None:
     """Update `registers`. A lane that a predicate skips in a new register holds the bits of `unwritten`."""
 
     def read(operand: Operand, width: int) -> Array:
-        if isinstance(operand, Register):
+        if isinstance(operand, PtxRegister):
             return registers[operand] if operand.width == width else registers[operand] & ones(width)
         if isinstance(operand, Negated):
             return registers[operand.register] ^ 1
@@ -25,7 +25,7 @@ def run(program: Program, registers: dict[Register, Array], lanes: int, skew: fl
             width = WIDTHS[kind] // len(operand.items)
             for item, field in zip(operand.items, unpack(bits, width, len(operand.items)), strict=True):
                 write(item, f"b{width}", field, active)
-        elif isinstance(operand, Register):
+        elif isinstance(operand, PtxRegister):
             if operand.width > WIDTHS.get(kind, 1):
                 bits = number(bits, kind).astype(np.uint64)
             if active is not None:

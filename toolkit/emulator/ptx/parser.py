@@ -27,7 +27,7 @@ _DECLARABLE = {f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64)} | 
 
 
 @dataclass(frozen=True, eq=False)
-class Register:
+class PtxRegister:
     """A declared register, or one of the asm's operands. Two of one name in different blocks are distinct."""
 
     name: str
@@ -39,13 +39,13 @@ class Register:
 
 
 class Negated(NamedTuple):
-    register: Register
+    register: PtxRegister
 
 
 class Vector(NamedTuple):
     """`{a, b}`, lowest bits first. None stands for `_`."""
 
-    items: tuple[Register | Constant | None, ...]
+    items: tuple[PtxRegister | Constant | None, ...]
 
 
 class _Series(NamedTuple):
@@ -55,25 +55,25 @@ class _Series(NamedTuple):
     size: int
 
 
-Operand = Register | Negated | Vector | Constant | None
-CARRY = Register("the carry flag", "pred")
+Operand = PtxRegister | Negated | Vector | Constant | None
+CARRY = PtxRegister("the carry flag", "pred")
 
 
 class Statement(NamedTuple):
     """One instruction. Its constants have become bit patterns."""
 
     form: Form
-    guard: Register | Negated | None
+    guard: PtxRegister | Negated | None
     outputs: tuple[Operand, ...]
     inputs: tuple[Operand, ...]
 
 
-class Program(NamedTuple):
+class PtxProgram(NamedTuple):
     statements: tuple[Statement, ...]
     partly_written: bool  # whether some register is first written under a predicate
 
 
-def parse(text: str, operands: tuple[Register, ...], preset: frozenset[Register], outputs: int) -> Program:
+def parse(text: str, operands: tuple[PtxRegister, ...], preset: frozenset[PtxRegister], outputs: int) -> PtxProgram:
     """Parse the asm whose `$i` is `operands[i]`. Those in `preset` have a value at the start."""
     parser = _Parser(text, operands, preset)
     parser.block(0)
@@ -82,14 +82,14 @@ def parse(text: str, operands: tuple[Register, ...], preset: frozenset[Register]
     for register in operands[:outputs]:
         if register not in parser.written:
             parser.tokens.fail(f"the output {register.name} is never written. Outputs are numbered before inputs")
-    return Program(tuple(parser.statements), parser.partly_written)
+    return PtxProgram(tuple(parser.statements), parser.partly_written)
 
 
 class _Parser:
-    def __init__(self, text: str, operands: tuple[Register, ...], preset: frozenset[Register]) -> None:
+    def __init__(self, text: str, operands: tuple[PtxRegister, ...], preset: frozenset[PtxRegister]) -> None:
         self.tokens, self.operands, self.written = Tokens(text), operands, set(preset)
         self.fail = self.tokens.fail
-        self.scopes: list[dict[str, Register | Vector | _Series]] = []
+        self.scopes: list[dict[str, PtxRegister | Vector | _Series]] = []
         self.statements: list[Statement] = []
         self.partly_written = False
 
@@ -118,9 +118,9 @@ class _Parser:
             name, scope = self.tokens.word("a register name"), self.scopes[-1]
             if "." in name or name in ("_", "%"):
                 self.fail(f"{name:.40} cannot name a register")
-            declared: Register | Vector | _Series = Register(name, kind)
+            declared: PtxRegister | Vector | _Series = PtxRegister(name, kind)
             if shape:
-                declared = Vector(tuple(Register(f"{name}.{axis}", kind) for axis in "xyzw"[: int(shape[0][1])]))
+                declared = Vector(tuple(PtxRegister(f"{name}.{axis}", kind) for axis in "xyzw"[: int(shape[0][1])]))
             elif self.tokens.accept("<"):
                 count = self.tokens.constant()
                 self.tokens.expect(">")
@@ -131,19 +131,19 @@ class _Parser:
             if not self.tokens.accept(","):
                 return self.tokens.expect(";")
 
-    def _lookup(self, word: str) -> Register | Vector:
+    def _lookup(self, word: str) -> PtxRegister | Vector:
         name, _, axis = word.partition(".")
         numbered = re.fullmatch(r"(.*\D)(0|[1-9]\d{0,8})", name)
         for scope in reversed(self.scopes):
             series = scope.get(f"{numbered[1]}<>") if numbered else None
             if name not in scope and numbered and isinstance(series, _Series) and int(numbered[2]) < series.size:
-                scope[name] = Register(name, series.kind)
+                scope[name] = PtxRegister(name, series.kind)
             found = scope.get(name)
-            if isinstance(found, (Register, Vector)) and name == word:
+            if isinstance(found, (PtxRegister, Vector)) and name == word:
                 return found
             if isinstance(found, Vector) and axis in [*"xyzw"[: len(found.items)], *"rgba"[: len(found.items)]]:
                 item = found.items["xyzwrgba".index(axis) % 4]
-                assert isinstance(item, Register)
+                assert isinstance(item, PtxRegister)
                 return item
         if _SPECIAL.fullmatch(word):
             self.fail(f"the special register {word} depends on the thread, so the evaluator refuses it")
@@ -163,16 +163,16 @@ class _Parser:
             return Negated(self._predicate())
         if not self.tokens.accept("{"):
             return self.tokens.constant()
-        items: list[Register | Constant | None] = []
+        items: list[PtxRegister | Constant | None] = []
         while not items or self.tokens.accept(","):
             item = self.tokens.missing("a register") if self.tokens.next.text == "{" else self._operand()
             items.append(self.fail("a vector holds registers") if isinstance(item, (Vector, Negated)) else item)
         self.tokens.expect("}")
         return Vector(tuple(items))
 
-    def _predicate(self) -> Register:
+    def _predicate(self) -> PtxRegister:
         found = self._operand() if self.tokens.next.kind in ("word", "operand") else None
-        if not isinstance(found, Register) or found.kind != "pred":
+        if not isinstance(found, PtxRegister) or found.kind != "pred":
             self.fail("expected a predicate. Declare one with .reg .pred")
         return found
 
@@ -195,7 +195,7 @@ class _Parser:
         return table[key]
 
     def _instruction(self) -> None:
-        guard: Register | Negated | None = None
+        guard: PtxRegister | Negated | None = None
         if self.tokens.accept("@"):
             guard = Negated(self._predicate()) if self.tokens.accept("!") else self._predicate()
             self._source(guard, "pred", None)
@@ -231,7 +231,7 @@ class _Parser:
             self.fail("only mov.b16, mov.b32 and mov.b64 take a vector, of 2 or 4 registers of 8 bits or more")
         return f"b{WIDTHS[kind] // count}"
 
-    def _fit(self, register: Register, kind: str, form: Form | None) -> None:
+    def _fit(self, register: PtxRegister, kind: str, form: Form | None) -> None:
         if register is CARRY:
             return
         name, declared = form.name if form else "a guard", register.kind
@@ -254,7 +254,7 @@ class _Parser:
         if isinstance(operand, Vector):
             element = self._element(operand, kind, form)
             return Vector(tuple(self._source(item, element, form) for item in operand.items))  # type: ignore[misc]
-        if not isinstance(operand, (Register, Negated)):
+        if not isinstance(operand, (PtxRegister, Negated)):
             return self._bits(operand, kind)
         register = operand.register if isinstance(operand, Negated) else operand
         self._fit(register, kind, form)
@@ -277,7 +277,7 @@ class _Parser:
             element = self._element(operand, kind, form)
             for item in operand.items:
                 self._destination(item, element, form, guarded)
-        elif isinstance(operand, Register):
+        elif isinstance(operand, PtxRegister):
             self._fit(operand, kind, form)
             self.partly_written |= guarded and operand not in self.written
             self.written.add(operand)

@@ -1,110 +1,105 @@
-"""The interpreter's operations on memory, sent through bounds checks in place of raw addresses."""
+"""The builder that Triton's front end calls, connected to the emulator's operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder
 
-from toolkit._seam.triton.interpreter.arithmetic import ArithmeticBuilder
-from toolkit._seam.triton.interpreter.values import Array, Handle, Memory, Numerics, storage, unsigned
-
+OPERATION_PREFIX = "create_"
 # The operations whose result may differ between two programs even where their operands do not.
 EFFECTS = ("program_id", "load", "store", "atomic", "descriptor_", "print")
 
-_UPDATES = {"ADD": "add", "FADD": "fadd", "AND": "and", "OR": "or", "XOR": "xor"}
-_UPDATES |= {"MIN": "minsi", "MAX": "maxsi", "UMIN": "minui", "UMAX": "maxui"}
+_ATOMICS = {"ADD": "add", "FADD": "fadd", "AND": "and", "OR": "or", "XOR": "xor"}
+_ATOMICS |= {"MIN": "minsi", "MAX": "maxsi", "UMIN": "minui", "UMAX": "maxui"}
 
 
-class Builder(ArithmeticBuilder):
-    """Runs one operation of one program. Cache hints and memory orders mean nothing here, and are dropped."""
+class _AsmResults(tuple[Any, ...]):
+    def get_result(self, index: int) -> Any:
+        return self[index]
 
-    def __init__(self, numerics: Numerics, memory: Memory, grid: tuple[int, int, int], arch: str) -> None:
-        super().__init__(numerics)
-        self.memory = memory
+
+class ProgramBuilder(InterpreterBuilder):
+    """Runs each operation of one program as the function of its name in `operations`, or on `memory`.
+
+    The methods here turn the front end's arguments into plain ones. They drop cache hints and memory orders.
+    """
+
+    def __init__(self, operations: Mapping[str, Callable[..., Any]], memory: Any, grid: Any, arch: int | str) -> None:
+        super().__init__()
+        self.operations, self.memory = operations, memory
+        for name, operation in operations.items():
+            if OPERATION_PREFIX + name not in vars(ProgramBuilder):
+                setattr(self, OPERATION_PREFIX + name, operation)
+        for bits in (8, 16, 32, 64):
+            constant = partial(operations["constant"], dtype=getattr(tl, f"int{bits}"))
+            vars(self).update({f"get_int{bits}": constant, f"get_uint{bits}": constant})
+        self.get_bf16 = partial(operations["constant"], dtype=tl.bfloat16)
+        self.get_null_value = partial(operations["constant"], 0)
+        self.get_all_ones_value = partial(operations["constant"], -1)
         precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
-        default = "ieee" if arch.startswith("gfx") else "tf32"
+        self.backend, default, arch = ("hip", "ieee", arch) if isinstance(arch, str) else ("cuda", "tf32", f"sm{arch}")
         self.options: Any = replace(self.options, debug=True, sanitize_overflow=False, arch=arch)
         self.options = replace(self.options, allowed_dot_input_precisions=precisions)
         self.options = replace(self.options, default_dot_input_precision=default)
         self.set_grid_dim(*grid)
 
-    def create_load(self, pointer: Handle, *_: Any) -> Handle:
-        return self.create_masked_load(pointer, None, None)
+    def create_fp_to_fp(self, x: Any, dtype: Any, rounding: Any = None) -> Any:
+        return self.operations["fp_to_fp"](x, dtype, "rz" if rounding is not None and rounding.name == "RTZ" else "rn")
 
-    def create_store(self, pointer: Handle, value: Handle, *_: Any) -> None:
-        self.create_masked_store(pointer, value, None)
+    def create_clampf(self, x: Any, low: Any, high: Any, nans: Any) -> Any:
+        if nans.name == "NONE":
+            return self.create_minnumf(self.create_maxnumf(x, low), high)
+        return self.create_minimumf(self.create_maximumf(x, low), high)
 
-    def create_masked_load(self, pointer: Handle, mask: Any, other: Handle | None, *_: Any, **__: Any) -> Handle:
-        def load(addresses: Array, active: Array | None) -> Array:
-            return self.memory.load(addresses, storage(pointer.dtype.element_ty), pointer.dtype.arguments)
+    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
+        return self.operations["dot"](a, b, total, tf32=precision.name == "TF32")
 
-        return self._read(pointer, mask, other, load)
+    def create_extern_elementwise(self, library: str, path: str, symbol: str, xs: Any, dtype: Any, pure: bool) -> Any:
+        return self.operations["extern_elementwise"](symbol, xs, dtype.scalar)
 
-    def create_masked_store(self, pointer: Handle, value: Handle, mask: Any, *_: Any) -> None:
-        active = _active(pointer, mask)
-        values = _lanes(value.data, pointer, active)
-        self.memory.store(_lanes(pointer.data, pointer, active), values, pointer.dtype.arguments)
+    def create_inline_asm(self, text: str, constraints: str, xs: Any, dtypes: Any, pure: bool, pack: int) -> Any:
+        return _AsmResults(self.operations["inline_asm"](text, constraints, xs, [each.scalar for each in dtypes], pack))
 
-    def create_atomic_rmw(self, operation: Any, pointer: Handle, value: Handle, mask: Any, *_: Any) -> Handle:
-        return self._combine(operation.name, pointer, value, mask)
+    def create_assert(self, condition: Any, message: str) -> None:
+        self.create_require(condition, f"an assertion failed: {message}")
 
-    def create_atomic_cas(self, pointer: Handle, expected: Handle, value: Handle, *_: Any) -> Handle:
-        def swap(old: Array, wanted: Array, new: Array) -> Array:
-            return np.where(unsigned(old) == unsigned(wanted), new, old)
+    def create_assume(self, condition: Any) -> None:
+        self.create_require(condition, "this tl.assume is false, so a GPU may compute anything")
 
-        return self._atomic(pointer, None, swap, expected, value)
+    def create_grid_dependency_wait(self) -> None:
+        """Launches never overlap here, so there is nothing to wait for."""
 
-    def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Handle, offsets: list[Handle]) -> None:
+    create_grid_dependency_launch_dependents = create_grid_dependency_wait
+
+    def create_load(self, pointer: Any, *_: Any) -> Any:
+        return self.memory.load(pointer, None, None)
+
+    def create_store(self, pointer: Any, value: Any, *_: Any) -> None:
+        self.memory.store(pointer, value, None)
+
+    def create_masked_load(self, pointer: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
+        return self.memory.load(pointer, mask, other)
+
+    def create_masked_store(self, pointer: Any, value: Any, mask: Any, *_: Any) -> None:
+        self.memory.store(pointer, value, mask)
+
+    def create_atomic_rmw(self, kind: Any, pointer: Any, value: Any, mask: Any, *_: Any) -> Any:
+        combine = (lambda old, new: new) if kind.name == "XCHG" else self.operations[_ATOMICS[kind.name]]
+        return self.memory.update(pointer, mask, combine, value)
+
+    def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *_: Any) -> Any:
+        return self.memory.update(pointer, None, self.operations["swap_if_equal"], expected, value)
+
+    def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Any, offsets: Any) -> None:
         pointer, mask = descriptor.materialize_pointers(offsets)
-        floating = {"ADD": "FADD", "MIN": "minnumf", "MAX": "maxnumf"} if value.dtype.is_floating() else {}
-        signless = {"MIN": "UMIN", "MAX": "UMAX"} if not descriptor.signed else {}
-        self._combine({**signless, **floating}.get(kind.name, kind.name), pointer, value, mask)
+        signless = {"MIN": "minui", "MAX": "maxui"} if not descriptor.signed else {}
+        floating = {"ADD": "fadd", "MIN": "minnumf", "MAX": "maxnumf"} if value.dtype.is_floating() else {}
+        self.memory.update(pointer, mask, self.operations[(_ATOMICS | signless | floating)[kind.name]], value)
 
     def create_make_tensor_descriptor(self, *args: Any) -> Any:
         descriptor = super().create_make_tensor_descriptor(*args)
         descriptor.signed = args[4]
         return descriptor
-
-    def _combine(self, operation: str, pointer: Handle, value: Handle, mask: Any) -> Handle:
-        def combine(old: Array, new: Array) -> Array:
-            if operation == "XCHG":
-                return new
-            method = getattr(self, f"create_{_UPDATES.get(operation, operation)}")
-            return method(Handle(old, value.dtype), Handle(new, value.dtype)).data
-
-        return self._atomic(pointer, mask, combine, value)
-
-    def _atomic(self, pointer: Handle, mask: Any, function: Callable[..., Array], *operands: Handle) -> Handle:
-        def update(addresses: Array, active: Array | None) -> Array:
-            values = [_lanes(operand.data, pointer, active) for operand in operands]
-
-            def new(old: Array, lanes: Array) -> Array:
-                return function(old, *(value[lanes] for value in values))
-
-            return self.memory.update(addresses, values[0].dtype, pointer.dtype.arguments, new)
-
-        return self._read(pointer, mask, None, update)
-
-    def _read(self, pointer: Handle, mask: Any, other: Handle | None, fetch: Callable[..., Array]) -> Handle:
-        active, dtype = _active(pointer, mask), pointer.dtype.element_ty
-        values = fetch(_lanes(pointer.data, pointer, active), active)
-        if active is None:
-            return Handle(values.reshape(pointer.data.shape), dtype)
-        result = np.zeros(pointer.data.shape, values.dtype)  # as on a GPU, where there is no `other`
-        if other is not None:
-            result[...] = other.data
-        result[active] = values
-        return Handle(result, dtype)
-
-
-def _active(pointer: Handle, mask: Any) -> Array | None:
-    """The mask as an array, or None where it lets everything through."""
-    data = None if mask is None else mask if isinstance(mask, np.ndarray) else mask.data
-    return None if data is None or data.all() else np.broadcast_to(data, pointer.data.shape)
-
-
-def _lanes(data: Array, pointer: Handle, active: Array | None) -> Array:
-    if data.shape != pointer.data.shape:
-        data = np.broadcast_to(data, pointer.data.shape)
-    return data.ravel() if active is None else data[active]

@@ -8,7 +8,7 @@ import numpy as np
 import triton.language as tl
 from triton.language.core import _unwrap_if_constexpr as plain
 
-from toolkit._seam.triton.interpreter.values import Fault, Handle
+from toolkit._seam.triton.interpreter import Fault
 
 
 class NeedsScalars(Fault):
@@ -80,7 +80,7 @@ def reduce(walker: Any, input: Any, axis: Any, combine_fn: Any, keep_dims: Any =
 
 def reduce_with_indices(walker: Any, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False) -> Any:
     shape = _shape(input)
-    index = Handle(np.indices(shape, np.int32)[plain(axis)], tl.int32)
+    index = walker.builder.create_block(np.indices(shape, np.int32)[plain(axis)], tl.int32)
     return reduce(walker, [input, tl.tensor(index, tl.block_type(tl.int32, shape))], axis, combine_fn, keep_dims)
 
 
@@ -92,7 +92,7 @@ def associative_scan(walker: Any, input: Any, axis: Any, combine_fn: Any, revers
     xs = _take(walker, xs, order, axis)
     while distance < shape[axis]:
         sums = _combine(walker, combine_fn, _take(walker, xs, np.maximum(position - distance, 0), axis), xs)
-        far = Handle((position >= distance).reshape(-1, *[1] * (len(shape) - axis - 1)), tl.int1)
+        far = walker.builder.create_block((position >= distance).reshape(-1, *[1] * (len(shape) - axis - 1)), tl.int1)
         pairs = zip(sums, xs, strict=True)
         xs = [_tensor(walker.builder.create_select(far, y.handle, x.handle), x, shape) for y, x in pairs]
         distance *= 2

@@ -12,8 +12,7 @@ from triton.compiler.code_generator import BoundJITMethod, CodeGenerator
 from triton.language.core import _unwrap_if_constexpr as plain
 from triton.language.semantic import TritonSemantic
 
-from toolkit._seam.triton.interpreter import regions
-from toolkit._seam.triton.interpreter.values import Fault
+from toolkit._seam.triton.interpreter import Fault, regions
 
 RETURNS_KEEP_CONSTEXPR = hasattr(CodeGenerator, "handle_returns")
 
@@ -42,9 +41,9 @@ class Thread:
     called with a snapshot of the variables at each turn of a `while` loop, and the snapshot of the turn before.
     """
 
-    def __init__(self, builder: Any, backend: str, stalled: Callable[[list[Any], list[Any]], None]) -> None:
+    def __init__(self, builder: Any, stalled: Callable[[list[Any], list[Any]], None]) -> None:
         self.builder, self.semantic, self.stalled = builder, _Semantic(builder), stalled
-        self.library = importlib.import_module(f"triton.language.extra.{backend}.libdevice")
+        self.library = importlib.import_module(f"triton.language.extra.{builder.backend}.libdevice")
         self.place: Place = ()
         self._walkers: dict[int, Walker] = {}
 
