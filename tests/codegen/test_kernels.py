@@ -6,7 +6,7 @@ import torch
 
 import toolkit as tk
 from tests.codegen.support import line_with, meta, on_h100
-from toolkit._seam.triton import binaries
+from toolkit.kernels import binaries
 
 
 def gated(x, w):

@@ -12,7 +12,8 @@ import toolkit as tk
 from tests.codegen import handwritten
 from tests.support import on_target
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.triton import binaries
+from toolkit._seam.triton.binaries import output_of
+from toolkit.kernels import binaries
 
 pytestmark = pytest.mark.gpu
 
@@ -113,7 +114,7 @@ def test_resources_and_occupancy_agree_with_the_driver(block, warps):
     k = c.kernels[0]
     compiled = autotuners.compile_config(autotuners.load(k.module, k.function), k.config)
     compiled._init_handles()
-    used, blocks = binaries.resources(compiled), ctypes.c_int()
+    used, blocks = binaries.resources(output_of(compiled)), ctypes.c_int()
     assert (k.registers, used.stack_bytes // 4) == (compiled.n_regs, compiled.n_spills)
     ask = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor
     for shared in (used.shared_bytes, 40_000):

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 from tests.rewrites.harness import LOOPED, Case, capture, load
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.triton import binaries
+from toolkit._seam.triton.binaries import output_of
 from toolkit.autotune import rewrites
 from toolkit.autotune.rewrites import Kernel, accesses, index, match, need, symbol, text
 from toolkit.autotune.rewrites.registry import REWRITES
 from toolkit.emulator.errors import EmulationError
 from toolkit.emulator.launching import run_generated
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.kernels import binaries
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -54,7 +55,7 @@ def widths(kernel, names, **config):
     """The widths of the loads and of the stores in a variant's PTX."""
     variant = rewrites.rebuild(*kernel, names)
     compiled = autotuners.compile_config(load(variant.source, kernel[1]), {**variant.seeds[0], **config})
-    found = list(binaries.memory_instructions(binaries.assembly(compiled)))
+    found = list(binaries.memory_instructions(binaries.assembly(output_of(compiled))))
     return [{access.width_bytes for access in found if access.kind == kind} for kind in ("load", "store")]
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from toolkit.codegen import line_maps
 from toolkit.errors import ToolkitError, fp64_cause
-from toolkit.records.kernel import STAGES, Binary, KernelRecord, Width
+from toolkit.records.kernel import Binary, KernelRecord, Width
 from toolkit.records.target import Target
 
 
 @dataclass(frozen=True)
 class Built:
-    """`cubin` is kept for the disassembly, which takes longer than the compilation and is seldom read."""
+    """`output` is kept for the disassembly, which takes longer than the compilation and is seldom read."""
 
     binary: Binary
-    cubin: Any
+    output: Any
     grid: tuple[int, int, int] | None
 
 
@@ -55,18 +55,20 @@ def _build(kernel: KernelRecord, target: Target) -> Built:
     from toolkit._seam import patching
     from toolkit._seam.fake_gpu import setup
     from toolkit._seam.inductor import autotuners
-    from toolkit._seam.triton import binaries
+    from toolkit._seam.triton.binaries import output_of
     from toolkit._seam.triton.configs import config_dict
     from toolkit.codegen import kernel_records
+    from toolkit.kernels import binaries
 
     setup.use_private_caches(patching.Patches(), "inductor")
     loaded = autotuners.load(kernel.module, kernel.function)
     # A record keeps a setting such as a dtype as text. The module has the object.
-    same = (config for config in loaded.configs if kernel_records.settings(config) == kernel.config)
-    config = next(same, {**config_dict(loaded.configs[0]), **kernel.config})
-    compiled = autotuners.compile_config(loaded, config)
-    used = binaries.resources(compiled)
-    stages = {name: line_maps.without_paths(compiled.asm[name]) for name in STAGES if name in compiled.asm}
+    configs = autotuners.describe(loaded).configs
+    same = (config for config in configs if kernel_records.settings(config) == kernel.config)
+    config = next(same, {**config_dict(configs[0]), **kernel.config})
+    output = output_of(autotuners.compile_config(loaded, config))
+    used = binaries.resources(output)
+    stages = {name: line_maps.without_paths(text) for name, text in output.stages.items()}
     stage = "amdgcn" if target.is_amd else "ptx"
     lines = source_lines(kernel, stage, stages[stage])
     found = Counter((lines[i.line], i.kind, i.width_bytes) for i in binaries.memory_instructions(stages[stage]))
@@ -80,11 +82,8 @@ def _build(kernel: KernelRecord, target: Target) -> Built:
         tuple(Width(*key, count) for key, count in found.items()),
         stages,
     )
-    return Built(
-        binary,
-        None if target.is_amd else binaries.Cubin.of(compiled),
-        kernel_records.grid_for(loaded, config, kernel.sizes),
-    )
+    to_disassemble = replace(output, stages={"ptx": output.stages["ptx"]}) if output.cubin else None
+    return Built(binary, to_disassemble, kernel_records.grid_for(loaded, config, kernel.sizes))
 
 
 def _python_floats(kernel: KernelRecord) -> list[str]:
@@ -93,12 +92,13 @@ def _python_floats(kernel: KernelRecord) -> list[str]:
     return [argument.name for argument in kernel.arguments if in_graph and argument.type == "fp64"]
 
 
-def disassemble(cubins: Sequence[Any]) -> list[str]:
+def disassemble(outputs: Sequence[Any]) -> list[str]:
     """The SASS of each binary, on all cores."""
+    from toolkit.kernels.binaries import sass
     from toolkit.kernels.building import build_all
 
-    distinct = {cubin.image: cubin for cubin in cubins}
-    texts = dict(zip(distinct, build_all([cubin.disassemble for cubin in distinct.values()]), strict=True))
+    distinct = {output.cubin: output for output in outputs}
+    texts = dict(zip(distinct, build_all([partial(sass, output) for output in distinct.values()]), strict=True))
     if error := next((text for text in texts.values() if isinstance(text, ToolkitError)), None):
         raise error
-    return [line_maps.without_paths(str(texts[cubin.image])) for cubin in cubins]
+    return [line_maps.without_paths(str(texts[output.cubin])) for output in outputs]

@@ -31,7 +31,7 @@ class Kernel(Result[KernelRecord]):
     def __init__(self, record: KernelRecord, target: Target | None, live: bool) -> None:
         super().__init__(record)
         self.target, self._live = target, live
-        self._cubin: Any = None
+        self._output: Any = None
         self._error: ToolkitError | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -184,12 +184,12 @@ def complete(kernels: Sequence[Kernel], sass: bool = False) -> None:
             if isinstance(built, ToolkitError):
                 kernel._error, record = built, replace(record, failure=str(built))
             else:
-                kernel._cubin, record = built.cubin, replace(record, binary=built.binary)
+                kernel._output, record = built.output, replace(record, binary=built.binary)
                 if record.config_basis == "chosen":
                     by_hand = record.kind == "hand_written" and "_grid_0" in record.sizes  # its grid is the caller's
                     record = replace(record, grid=None if by_hand else built.grid)
             kernel.record = replace(record, findings=findings.of_kernel(record, target))
-    unread = [k for k in kernels if sass and k._cubin and "sass" not in k.binary.stages]
-    for kernel, text in zip(unread, building.disassemble([k._cubin for k in unread]) if unread else (), strict=True):
+    unread = [k for k in kernels if sass and k._output and "sass" not in k.binary.stages]
+    for kernel, text in zip(unread, building.disassemble([k._output for k in unread]) if unread else (), strict=True):
         binary = replace(kernel.binary, stages={**kernel.binary.stages, "sass": text})
         kernel.record = replace(kernel.record, binary=binary)

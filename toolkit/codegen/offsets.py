@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.codegen import building, triton_ir
-from toolkit.codegen.triton_ir import Operation
+from toolkit.codegen import building
+from toolkit.kernels import triton_ir
+from toolkit.kernels.triton_ir import Operation
 from toolkit.records.kernel import KernelRecord
 
 INT32_MAX = 2**31 - 1
@@ -75,7 +76,7 @@ def wrapping(kernel: KernelRecord) -> list[Wrap]:
     given |= {a.name: _Value(known=True, base=a.name) for a in kernel.arguments if a.role == "pointer"}
     with np.errstate(all="ignore"):
         for walk.program in _programs(kernel.grid):
-            walk.values = {value: given.get(name, _UNKNOWN) for value, name in parameters.items()}
+            walk.values = {each.value: given.get(each.name, _UNKNOWN) for each in parameters}
             walk.function(body)
     return list(walk.found.values())
 
@@ -160,7 +161,7 @@ class _Walk:
             yielded = [self._region(region) for region in self._branches(op, op.regions)]
             return yielded[0] if len(yielded) == 1 else []
         if op.name == "scf.while":
-            self.values |= dict.fromkeys(re.findall(r"(%[\w.$-]+) = ", op.text), _UNKNOWN)
+            self.values |= dict.fromkeys(op.carried, _UNKNOWN)
             for region in op.regions:
                 self._region(region)
         elif op.name == "^":

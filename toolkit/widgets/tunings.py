@@ -167,14 +167,14 @@ def _sources(entry: _Entry, variant: int) -> dict[str, Any]:
 
 def _assemble(entry: _Entry, trial: Trial, stage: str) -> str:
     """In a child, since a config that failed in the search may abort the compiler again."""
-    from toolkit._seam.triton import binaries
+    from toolkit._seam.triton.binaries import output_of
+    from toolkit.kernels import binaries
     from toolkit.processes import isolated
 
     def work() -> str:
         if (compiled := entry.tuning.binary(entry.kernel, trial)) is None:
             why = "a file holds none" if trial.registers is not None else trial.reason or trial.status
             raise ToolkitError(f"This config has no binary:\n{why}")
-        as_is = stage == "ptx" or binaries.is_amd(compiled)
-        return binaries.assembly(compiled) if as_is else binaries.Cubin.of(compiled).disassemble()
+        return (binaries.assembly if stage == "ptx" else binaries.sass)(output_of(compiled))
 
     return isolated(work)

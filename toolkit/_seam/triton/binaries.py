@@ -1,190 +1,48 @@
-"""What a compiled Triton kernel uses, read from its binary with no GPU."""
+"""What Triton's compiler produced for a kernel, and NVIDIA's tools as Triton finds them."""
 
 import contextlib
 import io
-import re
-import subprocess
-import tempfile
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 
-from toolkit import elf
-from toolkit.errors import SeamError
+from toolkit.records.kernel import STAGES
 
 
 @dataclass(frozen=True)
-class Resources:
-    """`spills` counts 32-bit registers stored to memory for want of room; `stack_bytes` is all local memory.
+class CompilerOutput:
+    """A CompiledKernel as data that can be pickled. `cubin` is empty for an AMD GPU."""
 
-    `load_bytes` is a thread's widest plain global load: of those in loops, which move the bulk, if there are any.
-    """
-
-    registers: int
-    spills: int
-    stack_bytes: int
+    name: str
+    stages: dict[str, str]
+    cubin: bytes
     shared_bytes: int
     warps: int
-    load_bytes: int | None
+    _target: Any
+    _options: dict[str, Any]
 
-
-@dataclass(frozen=True)
-class MemoryInstruction:
-    """A global "load", "store" or "atomic" at line `line` (from 0) of the PTX or AMDGCN."""
-
-    kind: str
-    width_bytes: int
-    line: int
-
-
-def is_amd(compiled: Any) -> bool:
-    return compiled.metadata.target.backend == "hip"
-
-
-def assembly(compiled: Any) -> str:
-    """The PTX, or the AMDGCN."""
-    return compiled.asm["amdgcn" if is_amd(compiled) else "ptx"]
-
-
-def resources(compiled: Any) -> Resources:
-    """Takes milliseconds, and one more run of the assembler if the kernel has a stack."""
-    if is_amd(compiled):
-        keys = ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
-        registers, spills, stack = (_number(rf"\.{key}:\s*(\d+)", assembly(compiled)) for key in keys)
-    else:
-        usage = _run_on(compiled.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
-        usage = usage[max(usage.find(f"Function {compiled.name}:"), 0) :]
-        registers, stack = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
-        spills = _spilled_bytes(compiled) // 4 if stack else 0
-    meta = compiled.metadata
-    return Resources(registers, spills, stack, meta.shared, meta.num_warps, _widest_load(assembly(compiled)))
-
-
-def _widest_load(text: str) -> int | None:
-    labels: dict[str, int] = {}
-    lines, loops = text.splitlines(), []
-    for number, line in enumerate(lines):
-        if label := _LABEL.match(line):
-            labels[label[1]] = number
-        elif (jump := _JUMP.search(line)) and jump[1] in labels:
-            loops.append(range(labels[jump[1]], number))
-    loads = [each for each in memory_instructions(text) if each.kind == "load"]
-    loads = [load for load in loads if ".nc." not in lines[load.line]] or loads  # libdevice's tables, as for a sine
-    looped = [load for load in loads if any(load.line in loop for loop in loops)]
-    return max((load.width_bytes for load in looped or loads), default=None)
-
-
-def sass(compiled: Any) -> str:
-    """The GPU's own instructions, with line markers: SASS (takes about half a second), or AMDGCN."""
-    return assembly(compiled) if is_amd(compiled) else Cubin.of(compiled).disassemble()
-
-
-@dataclass(frozen=True)
-class Cubin:
-    """An NVIDIA binary, with what it takes to assemble it again. It can be pickled."""
-
-    image: bytes
-    ptx: str
-    target: Any
-    options: dict[str, Any]
-
-    @staticmethod
-    def of(compiled: Any) -> "Cubin":
-        stored = compiled.metadata._asdict()
-        options = {name: stored[name] for name in ("enable_fp_fusion", "ptx_options") if name in stored}
-        return Cubin(compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.target, options)
-
-    def assemble(self, ptx: str) -> bytes:
+    def assemble(self, ptx: str) -> tuple[bytes, str]:
+        """The cubin for this PTX, built as the kernel's own was, and the assembler's log."""
         from torch._inductor.runtime import compile_tasks  # seconds that the tuner's workers can do without
 
         compile_tasks._set_triton_ptxas_path()
-        backend = triton.compiler.make_backend(self.target)
+        backend = triton.compiler.make_backend(self._target)
         with warnings.catch_warnings(action="ignore"):
-            options = backend.parse_options(dict(self.options))
-        return backend.make_cubin(ptx, {}, options, self.target.arch)
-
-    def disassemble(self) -> str:
-        """SASS in which a `//## File "...", line N` comment precedes the instructions of each source line."""
-        image = self.image
-        # Newer LLVMs number the lines of an inline asm block as if they were source lines, which puts a load down
-        # to the line after its own. Without those markers the code is the same, and the line table right.
-        if (ptx := _at_callers(_ASM_BLOCK.sub(lambda block: _MARKER.sub("", block[0]), self.ptx))) != self.ptx:
-            mended = self.assemble(ptx)
-            image = mended if _code(mended) == _code(image) else image
-        return _run_on(image, triton.knobs.nvidia.nvdisasm.path, "--print-code", "--print-line-info-inline")
+            options = backend.parse_options(dict(self._options))
+        with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
+            triton.knobs.nvidia.dump_ptxas_log = True
+            return backend.make_cubin(ptx, {}, options, self._target.arch), log.getvalue()
 
 
-def _at_callers(ptx: str) -> str:
-    """Older LLVMs name the line that called an inlined library function in a comment alone, which ptxas drops."""
-    files = {name: number for number, name in re.findall(r'\.file\s+(\d+) "(?:[^"]*/)?([^"/]+)"', ptx)}
-
-    def at_caller(marker: re.Match[str]) -> str:
-        frames = re.findall(r"([^\s/]+):(\d+):(\d+)", marker[1])
-        own = next((frame for frame in frames if frame[0] == frames[-1][0] and frame[0] in files), None)
-        return f".loc {files[own[0]]} {own[1]} {own[2]}" if own else marker[0]
-
-    return re.sub(r"\.loc\s+\d+ \d+ \d+\s*//(.*@\[.*)", at_caller, ptx)
+def output_of(compiled: Any) -> CompilerOutput:
+    meta, stages = compiled.metadata, {name: compiled.asm[name] for name in STAGES if name in compiled.asm}
+    options = {name: value for name, value in meta._asdict().items() if name in ("enable_fp_fusion", "ptx_options")}
+    cubin = b"" if meta.target.backend == "hip" else compiled.asm["cubin"]
+    return CompilerOutput(compiled.name, stages, cubin, meta.shared, meta.num_warps, meta.target, options)
 
 
-def _code(cubin: bytes) -> list[bytes]:
-    return [cubin[s.offset : s.offset + s.size] for s in elf.sections(cubin) if s.flags & elf.EXECUTABLE]
-
-
-_ASM_BLOCK = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
-_MARKER = re.compile(r"(?m)^\s*\.loc\s.*\n")
-_PTX = re.compile(r"(?<![\w.])(ld|st|atom|red)((?:\.[\w:]+)*\.global(?:\.[\w:]+)*)")
-_PTX_ASYNC = re.compile(r"cp\.async\.c[ag]\.shared\S*\.global\S*\s[^;]*\],\s*(\w+)")
-_LABEL = re.compile(r"([$.\w]+):")
-_JUMP = re.compile(r"\b(?:bra(?:\.uni)?|s_c?branch\w*)\s+([$.\w]+)")
-_GCN = re.compile(r"^\s*(?:global|buffer|flat)_(load|store|atomic)_(\w+)")
-
-
-def memory_instructions(text: str) -> Iterator[MemoryInstruction]:
-    """The accesses to global memory in PTX or AMDGCN. Bulk (TMA) copies have no width a thread and are left out."""
-    for number, line in enumerate(text.splitlines()):
-        line = line.partition("//")[0]
-        if found := _PTX.search(line):
-            lanes = re.search(r"\.v(\d)\b", found[2])
-            bits = re.search(r"\.(?:bf|[bsuf])(\d+)(x2)?$", found[2])
-            if bits:
-                width = int(lanes[1] if lanes else 1) * int(bits[1]) * (2 if bits[2] else 1) // 8
-                yield MemoryInstruction({"ld": "load", "st": "store"}.get(found[1], "atomic"), width, number)
-        elif found := _PTX_ASYNC.search(line):
-            yield MemoryInstruction("load", int(found[1], 0), number)
-        elif found := _GCN.match(line):
-            yield MemoryInstruction(found[1], _gcn_width(found[2]), number)
-
-
-def _gcn_width(suffix: str) -> int:
-    if words := re.search(r"dwordx(\d)", suffix):
-        return 4 * int(words[1])
-    if bits := re.fullmatch(r"[biu](\d+)", suffix):
-        return int(bits[1]) // 8
-    return 1 if "byte" in suffix else 2 if "short" in suffix else 8 if suffix.endswith(("x2", "f64")) else 4
-
-
-def _spilled_bytes(compiled: Any) -> int:
-    """Only the assembler's log tells spills from other local memory, such as the table of an exact sine."""
-    with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
-        triton.knobs.nvidia.dump_ptxas_log = True
-        Cubin.of(compiled).assemble(compiled.asm["ptx"])
-    return _number(r"(\d+) bytes spill stores", log.getvalue())
-
-
-def _number(pattern: str, text: str) -> int:
-    if (found := re.search(pattern, text)) is None:
-        raise SeamError(f"The compiler's report has nothing like {pattern!r}. This Triton is not supported.")
-    return int(found[1])
-
-
-def _run_on(cubin: bytes, tool: str, *flags: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        run = subprocess.run([tool, *flags, file.name], capture_output=True, text=True)
-    if run.returncode:
-        raise SeamError(f"{tool} cannot read this kernel's binary: {run.stderr.strip()[:300]}")
-    return run.stdout
+def tool_path(name: str) -> str:
+    """Of "cuobjdump" or "nvdisasm"."""
+    return getattr(triton.knobs.nvidia, name).path

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from toolkit._seam.triton import binaries, cache
+from toolkit._seam.triton import cache
+from toolkit._seam.triton.binaries import output_of
 from toolkit.autotune.jobs import Candidate, Outcome
+from toolkit.kernels import binaries
 
 COMPILER_CRASHED = "the compiler crashed"
 
@@ -21,7 +23,7 @@ def build(candidate: Candidate, export: bool = False) -> Outcome:
     try:
         compiled = candidate.program.compile(candidate.config)
         files = cache.export_files(compiled) if export else None
-        return Outcome(value=CompiledCandidate(binaries.resources(compiled), files))
+        return Outcome(value=CompiledCandidate(binaries.resources(output_of(compiled)), files))
     except Exception as error:
         return Outcome("resources" if type(error).__name__ == "OutOfResources" else "compile-error", _reason(error))
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _OPERATION = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
 _VALUE = re.compile(r"%[\w.$#-]+")
@@ -27,12 +28,26 @@ class Operation:
         found = re.search(r"(?:[ x<])i(\d+)(?:, #.*)?>?$", self.text)
         return int(found[1]) if found else 0
 
+    @property
+    def carried(self) -> dict[str, str]:
+        """The values that a loop declares, each with the one that it starts from."""
+        pairs = re.findall(r"(%[\w.$-]+) = (%[\w.$#-]+)", self.text)
+        return dict(pairs[1:] if self.name == "scf.for" else pairs)  # a `for` declares its counter first
 
-def parse(listing: str) -> tuple[dict[str, str], list[Operation]]:
-    """The public function's parameters, as their names in Python by their names in the IR, and its body."""
+
+class IrParameter(NamedTuple):
+    """`value` is its name in the IR, and `name` its name in Python, if the listing has debug info."""
+
+    value: str
+    type: str
+    name: str
+
+
+def parse(listing: str) -> tuple[list[IrParameter], list[Operation]]:
+    """The public function's parameters and body."""
     lines = listing.splitlines()
     start = next(row for row, line in enumerate(lines) if "tt.func public" in line)
-    parameters = dict(re.findall(r'(%[\w.$-]+): [^%]*?loc\("(\w+)"', lines[start]))
+    parameters = [IrParameter(*each) for each in re.findall(r'(%[\w.$-]+): (\S+)(?:[^%]*?loc\("(\w+)")?', lines[start])]
     body: list[Operation] = []
     open_regions = [body]
     for row, line in enumerate(lines[start + 1 :], start + 1):
