@@ -44,7 +44,7 @@ def test_a_folder_that_cannot_be_made(variable, target, under_a_file, monkeypatc
 
 @pytest.mark.parametrize("target", ["h100", "cpu"])
 def test_a_full_folder_is_not_the_compilers_fault(target, tmp_path, monkeypatch):
-    from toolkit._seam.fake_gpu import setup
+    from toolkit._seam.inductor import setup
 
     setup.warm_up()
     monkeypatch.setenv("TOOLKIT_CACHE_DIR", str(tmp_path))

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from tests.course import ROOT
-from toolkit._seam.fake_gpu import setup
+from toolkit._seam.inductor import setup
+from toolkit.compiler.fake_gpu import shim
 from toolkit.processes import isolated
 
 PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,7 +34,8 @@ def test_examples_run(page, fence, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page, "python" if fence == "python" else "python(?: gpu)?")))
     if fence == "python" and not torch.cuda.is_available():  # a fork has Inductor imported already
-        setup.prepare()
+        shim.build_shim()
+        setup.warm_up()
         isolated(lambda: os.chdir(tmp_path) or runpy.run_path(str(script), run_name="__main__").clear())
         return
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import toolkit as tk
-from toolkit._seam.fake_gpu import mirror
 from toolkit.codegen import inspecting
 from toolkit.compiler.call import Call
+from toolkit.compiler.fake_gpu import mirror
 from toolkit.compiler.places import OwnDevice
 from toolkit.processes import Child, isolated, isolated_map
 from toolkit.processes.failures import ChildCrashed
@@ -107,7 +107,7 @@ def test_backward_in_a_fork_of_a_process_whose_autograd_has_threads():
     """The shim gives autograd devices, as a GPU does. It starts their threads once, so this needs a new process."""
     code = """
 import os, torch
-from toolkit._seam.fake_gpu import shim
+from toolkit.compiler.fake_gpu import shim
 from toolkit.processes import isolated
 shim.install_shim(False, 0)
 x = torch.ones(2, requires_grad=True)

@@ -10,8 +10,8 @@ import toolkit as tk
 from tests.codegen import recording
 from tests.codegen.programs import CASES
 from tests.support import on_target
-from toolkit._seam.fake_gpu import attention
 from toolkit.codegen import TARGETS
+from toolkit.compiler.fake_gpu import attention
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 CARD = TARGETS["h100"]

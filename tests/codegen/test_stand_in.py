@@ -40,6 +40,7 @@ def test_questions_about_the_gpu_break_no_graph():
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_device_that_was_read_from_a_tensor_follows_it(device):
     x = torch.ones(8, device=device)
+    torch.compile(lambda x: x + 1, backend="eager")(x)  # Dynamo fills tables that a child inherits
     cache = types.SimpleNamespace(device=x.device)
     c = tk.inspect(lambda x: x + torch.arange(8, device=cache.device), x, target="h100")
     assert len(c.kernels) == 1 and not c.extern_calls

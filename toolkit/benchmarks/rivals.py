@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import toolkit as tk
-from toolkit._seam.fake_gpu import setup
+from toolkit._seam.inductor import setup
 from toolkit._seam.tensors import tensors_in
 from toolkit.autotune.benching import distinct_bytes
 from toolkit.benchmarks import liger

@@ -29,7 +29,7 @@ def source_lines(kernel: KernelRecord, stage: str, text: str) -> list[int | None
 
 def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | ToolkitError]:
     """Each kernel's binary for its `config`. This executes `kernel.module`, so it is never given a loaded record."""
-    from toolkit._seam.fake_gpu import setup
+    from toolkit._seam.inductor import setup
     from toolkit.kernels.building import build_all
 
     def key(kernel: KernelRecord) -> str:
@@ -53,8 +53,7 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
 def _build(kernel: KernelRecord, target: Target) -> Built:
     """In a worker."""
     from toolkit._seam import patching
-    from toolkit._seam.fake_gpu import setup
-    from toolkit._seam.inductor import autotuners
+    from toolkit._seam.inductor import autotuners, setup
     from toolkit._seam.triton.binaries import output_of
     from toolkit._seam.triton.configs import config_dict
     from toolkit.codegen import kernel_records

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import fx
 
-from toolkit._seam.fake_gpu import guesses, host, launches, setup, values
+from toolkit._seam.fake_gpu import dispatch, launches
+from toolkit._seam.inductor import setup
 from toolkit._seam.inductor.watching import choices, definitions, graphs, origins, schedule
 from toolkit._seam.patching import Patches
 from toolkit.codegen import alignment, kernel_records
@@ -19,6 +20,7 @@ from toolkit.codegen.fx_text import module_text
 from toolkit.codegen.origins import origin_of
 from toolkit.codegen.pass_changes import PassRecorder
 from toolkit.compiler.compiling import Observer
+from toolkit.compiler.fake_gpu import guesses, outputs
 from toolkit.errors import SeamError
 from toolkit.records.compilation import Choice, GraphBreak, GraphRecord
 from toolkit.records.drafts import ChoiceDraft, GraphDraft
@@ -40,14 +42,14 @@ class Recorder(Observer):
         self._open: list[GraphDraft] = []
         self._failed: GraphDraft | None = None
         self._frames = 0
-        self._values: values.Values | None = None
+        self._values: outputs.GraphOutputs | None = None
 
     def watch(self, patches: Patches) -> None:
         if not self.runs_kernels:
             launches.load_without_compiling(patches)
             graphs.skip_cpp_builds(patches)
             setup.compile_backward_at_once(self.backward)
-            self._values = values.Values(host.active(), lambda: bool(self.breaks))
+            self._values = outputs.GraphOutputs(dispatch.host_device(), lambda: bool(self.breaks))
         self._origins = origins.Origins(patches, origin_of)
         self._direct = LaunchesOutsideGraphs(patches, self.runs_kernels)
         PassRecorder(patches, lambda found: self._draft().passes.append(found))
@@ -109,7 +111,7 @@ class Recorder(Observer):
             draft = GraphDraft(draft.number, "backward", draft.captured, draft.inputs)
         else:
             draft.inputs.update(inputs)
-        before_passes, known = values.snapshot(aten) if self._values else None, len(self._origins.known)
+        before_passes, known = outputs.snapshot(aten) if self._values else None, len(self._origins.known)
         self._open.append(draft)
         try:
             yield partial(self._keep, draft, before_passes)

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from toolkit._seam import writes
 from toolkit._seam.dynamo import isolation
-from toolkit._seam.fake_gpu import emulating, launches, mirror, placement, setup
-from toolkit._seam.fake_gpu.host import OnHost
-from toolkit._seam.fake_gpu.stand_in_ops import StandInOps
+from toolkit._seam.fake_gpu import device, launches, placement, timings
+from toolkit._seam.inductor import setup
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton import driver
 from toolkit.compiler import counting
+from toolkit.compiler.fake_gpu import attention, guesses, mirror, shim
+from toolkit.compiler.fake_gpu.host import OnHost
 from toolkit.errors import ToolkitError
 from toolkit.processes import ask_parent, isolated, isolated_map
 from toolkit.processes.failures import shorten
 from toolkit.records.target import Target
 
 T = TypeVar("T")
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 Context = contextlib.AbstractContextManager[Any]
 
 
@@ -111,12 +113,14 @@ class Cpu(InChild):
     threads: int | None = None
 
     def _enter(self, patches: Patches, inputs: Sequence[Tensor], gpu_tensors: mirror.Mirror) -> Context:
-        emulating.hide_the_gpu()
-        setup.compile_for_cpu(patches, self.threads)
+        hide_the_gpu()
+        setup.compile_in_child(patches)
+        if self.threads is not None:
+            patches.set(torch, get_num_threads=lambda: self.threads)
         isolation.start_afresh()
         if any(tensor.is_meta for tensor in inputs):
-            placement.trace_as(patches, torch.device("cpu"))
-            placement.trace_devices_as(patches, {"meta"}, torch.device("cpu"))
+            placement.trace_as(patches, _CPU)
+            placement.trace_devices_as(patches, {"meta"}, _CPU, _announce_cpu_device)
             return OnHost("meta")
         return contextlib.nullcontext() if self.threads is None else OnHost("cpu")
 
@@ -131,7 +135,7 @@ class FakeGpu(InChild):
     target: Target
 
     def _prepare(self) -> mirror.Mirror:
-        setup.prepare()
+        shim.build_shim()
         return super()._prepare()
 
     def _enter(self, patches: Patches, inputs: Sequence[Tensor], gpu_tensors: mirror.Mirror) -> Context:
@@ -139,11 +143,29 @@ class FakeGpu(InChild):
         for tensor in inputs:
             if "cuda" in devices or ("meta" in devices and tensor.ndim == 0):
                 placement.keep_on_host(tensor)
-        setup.install(self.target)
+        cudnn_version = 0 if self.target.is_amd else device.cudnn_version()
+        shim.install_shim(self.target.is_amd, cudnn_version)
+        device.answer_for(patches, self.target, guesses.announce)
+        setup.compile_in_child(patches)
+        placement.trace_as(patches, _GPU)
+        placement.keep_data_off_the_gpu(patches)
+        attention.choose_as(self.target, cudnn_version)
+        timings.decide_untimed(patches, guesses.announce, guesses.should_pad)
         if "cuda" not in devices:
-            placement.trace_devices_as(patches, {"cpu", *devices})
+            placement.trace_devices_as(patches, {"cpu", *devices}, _GPU, _announce_cpu_device)
         gpu_tensors.move_to_host(ask_parent)
         isolation.start_afresh()
-        mode = StandInOps("meta" if "meta" in devices else "cpu", gpu_tensors.fetch)
-        launches.run_wrappers_on_host(patches, mode)
+        mode = OnHost("meta" if "meta" in devices else "cpu", gpu_tensors.fetch)
+        launches.run_wrappers_on_host(patches, mode.device, gpu_tensors.fetch)
         return mode
+
+
+def _announce_cpu_device(name: str) -> None:
+    guesses.announce(f"{name} is the CPU, and is taken to mean the GPU, as CPU tensors are")
+
+
+def hide_the_gpu() -> None:
+    """A fork cannot use CUDA, and Dynamo would save the GPU's random state even to compile for the CPU."""
+    if torch.cuda.device_count():
+        Patches().set(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+        Patches().set(torch.accelerator, is_available=lambda: False)

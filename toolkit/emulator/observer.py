@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit._seam.fake_gpu import emulating, launches
+from toolkit._seam.fake_gpu import launches
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton.interpreter import binding
 from toolkit.compiler.compiling import Observer
@@ -19,4 +19,5 @@ class Launches(Observer):
 
     def watch(self, patches: Patches) -> None:
         launches.on_launch(patches, self.generated)
-        emulating.emulate_on_host(self.by_hand)
+        launches.on_direct_launch(patches, self.by_hand)
+        launches.poison_new_buffers(patches)

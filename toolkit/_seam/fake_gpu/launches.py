@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch._inductor import async_compile, output_code
 from torch._inductor.runtime import triton_heuristics
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime import autotuner, jit
 
-from toolkit._seam.fake_gpu.host import OnHost
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.inductor.watching import eager_launches
 from toolkit._seam.patching import Patches
-
-LaunchHook = Callable[[Any, tuple[Any, ...]], None]
+from toolkit._seam.triton.interpreter import binding
 
 
 def load_without_compiling(patches: Patches) -> None:
@@ -25,7 +25,7 @@ def load_without_compiling(patches: Patches) -> None:
     patches.set(async_compile.AsyncCompile, triton=load)
 
 
-def on_launch(patches: Patches, hook: LaunchHook) -> None:
+def on_launch(patches: Patches, hook: Callable[[Any, tuple[Any, ...]], None]) -> None:
     """On a fake GPU: `kernel.run(*args)` becomes `hook(kernel, args)`."""
 
     def run(kernel: Any, *args: Any, stream: Any = None, **named: Any) -> None:
@@ -35,11 +35,14 @@ def on_launch(patches: Patches, hook: LaunchHook) -> None:
     patches.set(triton_heuristics.CachingAutotuner, run=run)
 
 
-def run_wrappers_on_host(patches: Patches, host: OnHost) -> None:
-    """On a fake GPU: wrappers allocate on the host, and their kernels are neither compiled nor launched."""
+def run_wrappers_on_host(patches: Patches, host: torch.device, fetch: Callable[[Any], None]) -> None:
+    """On a fake GPU: wrappers allocate on the host, and their kernels are neither compiled nor launched.
+
+    `fetch` gets each input of a graph before the graph runs.
+    """
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(size, stride, dtype=dtype, device=host.where)
+        return torch.empty_strided(size, stride, dtype=dtype, device=host)
 
     load_without_compiling(patches)
     on_launch(patches, lambda kernel, args: None)
@@ -48,6 +51,30 @@ def run_wrappers_on_host(patches: Patches, host: OnHost) -> None:
 
     @patches.around(output_code.CompiledFxGraph, "__call__")
     def call(original: Any, self: Any, inputs: Any) -> Any:
-        for value in inputs if host.touch else ():
-            host.touch(value)  # type: ignore[misc]
+        for value in inputs:
+            fetch(value)
         return original(self, inputs)
+
+
+def on_direct_launch(patches: Patches, run: Callable[[binding.BoundLaunch], None]) -> None:
+    """On a fake GPU: send each launch outside a graph to `run`."""
+
+    @torch.compiler.disable
+    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+        with _disable_current_modes():
+            if not warmup:
+                run(binding.of_jit(kernel, grid, args, kwargs, triton.runtime.driver.active.get_current_target().arch))
+
+    for kind in (jit.JITFunction, autotuner.Autotuner, autotuner.Heuristics):
+        patches.set(kind, run=launch)
+
+
+def poison_new_buffers(patches: Patches) -> None:
+    """Buffers start with all bits set, which is NaN in nearly every float, so what is never written shows."""
+
+    @patches.around(torch._C._dynamo.guards, "_empty_strided_cuda")
+    def poisoned(allocate: Any, *args: Any) -> torch.Tensor:
+        buffer = allocate(*args)
+        with _disable_current_modes():
+            buffer.untyped_storage().fill_(1 if buffer.dtype == torch.bool else 255)
+        return buffer

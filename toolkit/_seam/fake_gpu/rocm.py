@@ -11,10 +11,10 @@ from torch._inductor import choices, config
 from torch._inductor.runtime import hints
 
 # Each registers heuristics for one vendor only. They moved in torch 2.13, so both homes are listed.
+_TEMPLATES = ("template_heuristics.triton", "heuristics.template.triton")
 _HEURISTICS = (
-    "template_heuristics.triton",
+    *_TEMPLATES,
     "template_heuristics.contiguous_mm",
-    "heuristics.template.triton",
     "heuristics.template.contiguous_mm",
     "heuristics.template.bmm",
     "heuristics.triton_codegen.pointwise",
@@ -47,8 +47,7 @@ def forget_heuristics() -> None:
     """Template heuristics are made once a process, from the GPU of that moment."""
     for registry in _loaded(_REGISTRIES):
         registry._HEURISTIC_CACHE.clear()
-    for module in _loaded(_HEURISTICS):
-        getattr(getattr(module, "BaseHeuristicSingleton", None), "_instances", {}).clear()
+    _loaded(_TEMPLATES)[-1].BaseHeuristicSingleton._instances.clear()
 
 
 def _loaded(names: tuple[str, ...]) -> list[Any]:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from toolkit._seam.fake_gpu import emulating
 from toolkit._seam.patching import Patches
-from toolkit.compiler.places import InChild
+from toolkit.compiler.places import InChild, hide_the_gpu
 from toolkit.errors import ToolkitError
 from toolkit.processes import isolated_map, transport
 from toolkit.processes.failures import ChildCrashed
@@ -26,7 +25,7 @@ def each(
         return transport.dumps(job())
 
     if where is None:
-        results = isolated_map(packed, jobs, workers=1, timeout_s=timeout_s, setup=emulating.hide_the_gpu)
+        results = isolated_map(packed, jobs, workers=1, timeout_s=timeout_s, setup=hide_the_gpu)
     else:
         results = where.map([partial(packed, job) for job in jobs], timeout_s, setup)
     return [_as_note(one, timeout_s) if isinstance(one, ToolkitError) else transport.loads(one) for one in results]

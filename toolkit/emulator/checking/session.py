@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.fake_gpu import setup
+from toolkit._seam.inductor import setup
+from toolkit.compiler.fake_gpu import shim
 from toolkit.compiler.plan import Plan
 from toolkit.emulator.checking import children, comparison, examples, expectations, forms, scales
 from toolkit.emulator.checking.comparison import Judgement, Limits
@@ -113,8 +114,9 @@ class CheckSession:
             "gpu": partial(forms.gpu, forms.Compiler(op, self.plan), trials, timeout_s, self.target, self.worker),
         }
         names = [name for name in compiled if name in wanted]
-        if names:
-            setup.prepare()
+        if names:  # once, rather than in each child
+            shim.build_shim()
+            setup.warm_up()
         for name, data in zip(names, isolated_map(lambda name: transport.dumps(compiled[name]()), names), strict=True):
             outcomes[name] = [data] * len(trials) if isinstance(data, ToolkitError) else transport.loads(data)
         return outcomes

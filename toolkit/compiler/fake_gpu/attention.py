@@ -11,31 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from toolkit._seam.fake_gpu import guesses
+from toolkit._seam.fake_gpu import dispatch
+from toolkit.compiler.fake_gpu import guesses
 from toolkit.records.target import Target
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
-_ON = {
+_IS_ENABLED = {
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
-_CUDNN, _FLASH, _EFFICIENT, _MATH = _ON
+_CUDNN, _FLASH, _EFFICIENT, _MATH = _IS_ENABLED
+_CUDNN_FIRST, _CUDNN_LAST = [3, 1, 2, 0], [1, 2, 0, 3]  # torch's default priorities
 _TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 _CUDNN_MASKS_ARE_FINITE = _TORCH < (2, 12)
 
 
 def choose_as(target: Target, cudnn_version: int) -> None:
     """Trace attention as it would be dispatched on `target`."""
-    if list(torch._C._get_sdp_priority_order())[:4] in ([1, 2, 0, 3], [3, 1, 2, 0]):  # else the user has set one
-        new_card = not target.is_amd and target.capability in ((9, 0), (10, 0), (10, 3))
+    priority = dispatch.attention_priority()
+    if priority[:4] in (_CUDNN_FIRST, _CUDNN_LAST):  # else the user has set one
+        has_fast_cudnn = not target.is_amd and target.capability in ((9, 0), (10, 0), (10, 3)) and cudnn_version > 91500
         wanted = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
-        first = new_card and wanted and cudnn_version > 91500
-        torch._C._set_sdp_priority_order([3, 1, 2, 0] if first else [1, 2, 0, 3])
-    op = aten.scaled_dot_product_attention.default
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        priority = _CUDNN_FIRST if has_fast_cudnn and wanted else _CUDNN_LAST
 
     def attend(
         query: Tensor,
@@ -49,8 +49,6 @@ def choose_as(target: Target, cudnn_version: int) -> None:
         enable_gqa: bool = False,
     ) -> Tensor:
         call = query, key, value, attn_mask, dropout_p, is_causal
-        if query.device.type != "cuda":
-            return op._op_dk(composite, *call, scale=scale, enable_gqa=enable_gqa)
         if not query.dtype == key.dtype == value.dtype:
             raise RuntimeError(f"Attention needs one dtype, not {query.dtype}, {key.dtype} and {value.dtype}.")
         if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -60,17 +58,19 @@ def choose_as(target: Target, cudnn_version: int) -> None:
             guesses.announce(f"attention uses {backend.name}, by rules that were checked on sm_90 and torch 2.11 only")
         return _run(backend, *call, scale, enable_gqa)
 
-    op.py_kernels.pop(composite, None)
-    op.py_impl(composite)(attend)
+    dispatch.replace_cuda_attention(attend, priority)
 
 
 def backend_for(
     target: Target, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, gqa: bool
 ) -> SDPBackend:
     """The first backend, in torch's order of priority, that is enabled and takes these arguments."""
-    for number in torch._C._get_sdp_priority_order():
-        backend = SDPBackend(number)
-        if backend in _ON and _ON[backend]() and _takes(backend, target, q, k, v, mask, dropout, causal, gqa):
+    for backend in map(SDPBackend, dispatch.attention_priority()):
+        if (
+            backend in _IS_ENABLED
+            and _IS_ENABLED[backend]()
+            and _takes(backend, target, q, k, v, mask, dropout, causal, gqa)
+        ):
             return backend
     raise RuntimeError("No available kernel: none of the enabled attention backends takes these arguments.")
 
@@ -98,8 +98,8 @@ def _takes(backend: SDPBackend, target: Target, q: Tensor, k: Tensor, v: Tensor,
     if q.dtype not in _HALVES or target.capability < (8, 0):
         return False
     if backend == _FLASH:
-        small_card = not target.is_amd and target.arch in (86, 89, 120, 121)
-        if training and small_card and dim > 192 and (dim <= 224 or dropout > 0):
+        little_shared_memory = not target.is_amd and target.arch in (86, 89, 120, 121)
+        if training and little_shared_memory and dim > 192 and (dim <= 224 or dropout > 0):
             return False
         fits = dim == value_dim and dim <= (512 if target.is_amd else 256)
         return mask is None and fits and not (causal and q.size(2) != k.size(2))

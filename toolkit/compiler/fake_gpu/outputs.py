@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map
 
-from toolkit._seam.fake_gpu import mirror
-from toolkit._seam.fake_gpu.host import OnHost
+from toolkit._seam.dynamo.graphs import hint
 from toolkit._seam.inductor.watching.names import op_name
+from toolkit._seam.tensors import map_tensors, tensors_in
+from toolkit.compiler.fake_gpu import mirror
 from toolkit.errors import ToolkitError
 
 
@@ -27,26 +27,26 @@ def snapshot(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule({k: snapshot(v) if isinstance(v, fx.GraphModule) else v for k, v in held.items()}, graph)
 
 
-class Values:
-    """`invented` names the ops whose results had to be made up."""
+class GraphOutputs:
+    """`needed()` says whether the values will be read. `invented` names the ops whose results had to be made up."""
 
-    def __init__(self, host: OnHost, needed: Callable[[], bool]) -> None:
+    def __init__(self, host: torch.device, needed: Callable[[], bool]) -> None:
         self.host, self.needed = host, needed
         self.invented: list[str] = []
-        self._owed: tuple[fx.GraphModule, list[Any], list[Any]] | None = None
+        self._deferred: tuple[fx.GraphModule, list[Any], list[Any]] | None = None
 
     def call(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
-        if owed := self._owed:
-            self._owed = None
-            for reserved, value in zip(owed[2], self._compute(*owed[:2]), strict=True):
+        if deferred := self._deferred:
+            self._deferred = None
+            for reserved, value in zip(deferred[2], self._compute(*deferred[:2]), strict=True):
                 if isinstance(reserved, Tensor) and 0 not in reserved.stride():
                     reserved.data.copy_(value)
-        expected = tree_map(lambda n: n.meta.get("val") if isinstance(n, fx.Node) else n, _results(module))
+        expected = list(fx.node.map_arg(module.graph.output_node().args, lambda node: node.meta.get("val"))[0])
         unknown = any(free_unbacked_symbols(v) for v in expected if isinstance(v, (Tensor, torch.SymInt)))
-        if self.needed() or owed or (unknown and self.host.where.type != "meta"):
+        if self.needed() or deferred or (unknown and self.host.type != "meta"):
             return [_laid_out(*pair) for pair in zip(self._compute(module, inputs), expected, strict=True)]
         outputs = [self._reserve(value) for value in expected]
-        self._owed = module, list(inputs), outputs
+        self._deferred = module, list(inputs), outputs
         return outputs
 
     def _compute(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
@@ -58,41 +58,36 @@ class Values:
             return _hint(like)
         size, stride = [_hint(n) for n in like.shape], [_hint(n) for n in like.stride()]
         meta = torch.empty_strided(size, stride, dtype=like.dtype, device="meta")
-        if self.host.where.type == "meta":
+        if self.host.type == "meta":
             return meta
         storage, _ = mirror.reserve(meta.untyped_storage().nbytes())
         return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, size, stride)
 
 
 class _Eager(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, values: Values) -> None:
+    def __init__(self, module: fx.GraphModule, outputs: GraphOutputs) -> None:
         super().__init__(module)
-        self.values, self.extra_traceback = values, False
+        self.outputs, self.extra_traceback = outputs, False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         try:
             return target(*args, **kwargs)
         except RuntimeError as error:
-            if self.values.host.where.type == "meta":
+            if self.outputs.host.type == "meta":
                 raise ToolkitError(
                     f"{op_name(target)} needs values, and the graph break after it needs its result, but meta tensors "
                     "have none. Pass CPU tensors, or remove the break."
                 ) from None
-            if not isinstance(error, NotImplementedError) or not any(isinstance(t, Tensor) for t in tree_leaves(args)):
+            if not isinstance(error, NotImplementedError) or not tensors_in(args):
                 raise
-        self.values.invented.append(op_name(target))  # an op that only a GPU has
-        like = target(*tree_map(lambda t: t.to("meta") if isinstance(t, Tensor) else t, args), **kwargs)
-        return tree_map(lambda t: self.values._reserve(t) if isinstance(t, Tensor) else t, like)
-
-
-def _results(module: fx.GraphModule) -> list[Any]:
-    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.outputs.invented.append(op_name(target))  # an op that only a GPU has
+        like = target(*map_tensors(lambda t: t.to("meta"), args), **kwargs)
+        return map_tensors(self.outputs._reserve, like)
 
 
 def _hint(value: Any) -> Any:
-    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return 2 if value.node.hint is None else value.node.hint
-    return value
+    """A size that depends on data is taken to be 2."""
+    return 2 if value is not None and hint(value) is None else hint(value)
 
 
 def _laid_out(value: Any, like: Any) -> Any:

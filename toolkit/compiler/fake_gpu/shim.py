@@ -1,7 +1,6 @@
 """The CUDA device guard that autograd needs on a fake GPU, which Python cannot provide."""
 
 import ctypes
-import hashlib
 import os
 import subprocess
 from pathlib import Path
@@ -10,6 +9,8 @@ import torch
 from filelock import FileLock
 
 from toolkit import machine
+from toolkit._seam import fake_gpu
+from toolkit.digests import digest
 from toolkit.errors import SeamError
 from toolkit.paths import cache_dir, naming_cache_errors
 
@@ -18,9 +19,8 @@ _TORCH = Path(torch.__file__).parent
 
 def build_shim() -> Path:
     """Compile shim.cpp for this torch, once: it takes a few seconds."""
-    source = Path(__file__).with_name("shim.cpp")
-    key = hashlib.sha256(source.read_bytes() + f"{_TORCH} {torch.__version__}".encode()).hexdigest()[:16]
-    library = cache_dir("shim") / f"{key}.so"
+    source = Path(fake_gpu.__file__).with_name("shim.cpp")
+    library = cache_dir("shim") / f"{digest(source.read_text(), str(_TORCH), str(torch.__version__))}.so"
     if library.exists():
         return library
     machine.require("Generating GPU kernels for a target", "compiler")

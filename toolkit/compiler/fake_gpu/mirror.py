@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from toolkit._seam.fake_gpu import dispatch
 from toolkit._seam.tensors import dense_tensors
 
 # Tracing reads the values of small tensors directly, past every hook.
@@ -38,11 +38,11 @@ class Mirror:
             # Nothing of the parent's may be freed in the child: destructors of streams, graphs and modules call CUDA.
             self.alive = gc.get_objects()
             found = [t for t in dense_tensors(self.alive) if t.device.type == device_type]
-            found += [t._base for t in found if t._base is not None]
+            found += dispatch.bases(found)
             found += [t.grad for t in found if t.is_leaf and t.grad is not None and t.grad.layout == torch.strided]
             self.tensors = list({id(t): t for t in found}.values())
-        self.storages = list({t.untyped_storage()._cdata: t.untyped_storage() for t in self.tensors}.values())
-        self._waiting: dict[int, tuple[int, mmap.mmap]] = {}
+        self.storages = list(dict.fromkeys(t.untyped_storage() for t in self.tensors))
+        self._waiting: dict[torch.UntypedStorage, tuple[int, mmap.mmap]] = {}
 
     def read(self, number: int) -> Any:
         """In the parent: the bytes of one storage."""
@@ -56,11 +56,11 @@ class Mirror:
         for number, storage in enumerate(self.storages):
             copy, memory = reserve(storage.nbytes())
             if memory is not None:
-                self._waiting[copy._cdata] = number, memory
-            copies[storage._cdata] = copy
+                self._waiting[copy] = number, memory
+            copies[storage] = copy
         self.alive.append(copies)
         for tensor in self.tensors:
-            copy = copies[tensor.untyped_storage()._cdata]
+            copy = copies[tensor.untyped_storage()]
             with torch.inference_mode(tensor.is_inference()):
                 stand_in = torch.empty(0, dtype=tensor.dtype, device="cpu")
                 if copy.nbytes():
@@ -74,7 +74,5 @@ class Mirror:
     def fetch(self, tensor: Any) -> None:
         """In the child: make sure that a tensor has its values."""
         for part in dense_tensors([tensor]) if self._waiting else ():
-            with _disable_current_modes():
-                waiting = self._waiting.pop(part.untyped_storage()._cdata, None)
-            if waiting:
+            if waiting := self._waiting.pop(part.untyped_storage(), None):
                 waiting[1][:] = self._ask(waiting[0])

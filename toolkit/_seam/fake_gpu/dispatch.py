@@ -1,0 +1,63 @@
+"""Hooks into torch's dispatcher: for the ops that name a CUDA device, and for the choice of an attention backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
+
+
+class RedirectCuda(TorchDispatchMode):
+    """Puts `device` in the place of each op's `device="cuda"`, and hands the op to `run`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device = torch.device(device)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(op, *tree_map_only(torch.device, self._redirect, (args, kwargs or {})))
+
+    def _redirect(self, device: torch.device) -> torch.device:
+        return self.device if device.type == "cuda" else device
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+
+def host_device() -> torch.device:
+    """Where the calling code's CUDA tensors really are."""
+    return next(mode.device for mode in _get_current_dispatch_mode_stack() if isinstance(mode, RedirectCuda))
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that these are views of."""
+    return [tensor._base for tensor in tensors if tensor._base is not None]
+
+
+def attention_priority() -> list[int]:
+    """The numbers of the attention backends, in the order that torch tries them."""
+    return list(torch._C._get_sdp_priority_order())
+
+
+def replace_cuda_attention(attend: Callable[..., torch.Tensor], priority: list[int]) -> None:
+    """`attend` takes over scaled_dot_product_attention on CUDA tensors. It cannot be undone."""
+    op, composite = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    torch._C._set_sdp_priority_order(priority)
+    op.py_kernels.pop(composite, None)
+
+    @op.py_impl(composite)
+    def by_device(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if query.device.type == "cuda":
+            return attend(query, *args, **kwargs)
+        return op._op_dk(composite, query, *args, **kwargs)
