@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 
-from tests.course import NOTEBOOKS, ROOT, outputs_are_comparable
+from tests.course import NOTEBOOKS, ROOT, STORED_TORCH, outputs_are_comparable
 
 pytest.importorskip("nbval", reason="needs the notebook extras")
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -15,6 +16,8 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 def nbval(path):
     mode = "--nbval" if outputs_are_comparable() else "--nbval-lax"
+    if mode == "--nbval-lax":
+        warnings.warn(f"Notebooks are run, but not compared: that takes torch {STORED_TORCH} and no GPU.", stacklevel=1)
     masks = ROOT / "tests" / "nbval_masks.cfg"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "nbval.plugin"]
     command += [mode, "--nbval-current-env"]
@@ -31,6 +34,10 @@ def code_cells(notebook):
 def test_notebook_passes_nbval(path):
     run = nbval(path)
     assert run.returncode == 0, run.stdout[-6000:]
+
+
+def test_outputs_are_stored_for_the_torch_that_make_installs():
+    assert f"\nTORCH := {STORED_TORCH}\n" in (ROOT / "Makefile").read_text()
 
 
 @each_notebook

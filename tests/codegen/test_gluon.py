@@ -82,3 +82,9 @@ def test_autotuned_and_outside_the_graph_of_a_model():
 def test_in_a_graph_it_is_refused_by_name(tool):
     with pytest.raises(tk.ToolkitError, match="double is a Gluon kernel"):
         tool(doubled, torch.ones(512))
+
+
+@pytest.mark.parametrize("tool", [tk.emulate, tk.tune])
+def test_it_is_neither_emulated_nor_tuned(tool):
+    with pytest.raises(tk.ToolkitError, match="double is a Gluon kernel"):
+        tool(double, torch.ones(512), torch.ones(512), BLOCK=512, grid=(1,), target="h100")
