@@ -56,4 +56,4 @@ def test_kernels_have_the_keys_that_they_had_and_stored_trials_are_found(folder,
         pytest.skip(f"the keys are of the kernels that torch {recorded['torch']} generates")
     tunings = released.tunings(shutil.copy(folder / "trials.sqlite", tmp_path))
     assert released.keys(tunings) == recorded["keys"]
-    assert {name: set(tuning.trials.from_store) for name, tuning in tunings.items()} == dict.fromkeys(tunings, {True})
+    assert [name for name, tuning in tunings.items() if set(tuning.trials.from_store) != {True}] == []
