@@ -4,6 +4,7 @@ Each is wrapped in a module like those that Inductor writes, so that it compiles
 """
 
 import dataclasses
+import inspect
 import re
 import types
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,12 @@ import torch
 import triton
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.inductor.watching import eager_launches, gluon
+from toolkit._seam.inductor.watching import handwritten
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton import jit
 from toolkit.codegen.kernel_records import settings, triton_record
 from toolkit.errors import ToolkitError
-from toolkit.records.drafts import DirectLaunch, KernelDraft
+from toolkit.records.drafts import KernelDraft
 from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin, outgrows_int32
 from toolkit.user_code import place_of
 
@@ -30,7 +31,7 @@ class LaunchesOutsideGraphs:
     def __init__(self, patches: Patches, runs_kernels: bool) -> None:
         self.records: dict[str, KernelRecord] = {}
         self.runs_kernels, self.listening, self.skipped = runs_kernels, True, False
-        eager_launches.watch_launches(patches, runs_kernels, self._add)
+        handwritten.watch_launches(patches, runs_kernels, self._add)
 
     def _add(
         self, kernel: Any, args: Any, grid: Any, kwargs: Any, configs: Sequence[Any] = (), best: Any = None
@@ -38,7 +39,7 @@ class LaunchesOutsideGraphs:
         self.skipped = not self.runs_kernels
         if not self.listening:
             return
-        record = _record(kernel, eager_launches.describe(kernel, args, kwargs), grid)
+        record = _record(kernel, args, grid, kwargs)
         if configs:
             basis: Any = "only" if len(configs) == 1 else "timed" if self.runs_kernels else "guessed"
             record = replace(record, configs=tuple(map(settings, configs)), config=settings(best), config_basis=basis)
@@ -48,30 +49,43 @@ class LaunchesOutsideGraphs:
         self.records[record.module] = record
 
 
-def _record(kernel: Any, launch: DirectLaunch, grid: Any) -> KernelRecord:
-    name, code = kernel.__name__, jit.python_function(kernel).__code__
+def _record(kernel: Any, args: tuple[Any, ...], grid: Any, kwargs: dict[str, Any]) -> KernelRecord:
+    name, function = kernel.__name__, jit.python_function(kernel)
+    try:
+        launch = handwritten.bind(kernel, args, kwargs)
+    except (TypeError, KeyError) as error:
+        reason = str(error).replace("dynamic_func()", "it")
+        raise ToolkitError(f"The arguments do not fit {name}{inspect.signature(function)}: {reason}.") from None
     if any(isinstance(kind, tuple) for kind in launch.signature.values()):
         raise ToolkitError(f"{name} takes a tuple, which inspect cannot describe. Pass its items one by one.")
-    place = place_of([(code.co_filename, code.co_firstlineno, f"def {name}(...)")])
+    place = place_of([(function.__code__.co_filename, function.__code__.co_firstlineno, f"def {name}(...)")])
     draft = KernelDraft([Origin(name, "triton_kernel", place=place)], [Launch()], call=[*_grid(grid, launch.arguments)])
+    constexprs, exempt = handwritten.marked_parameters(kernel)
     for parameter, value in launch.arguments.items():
-        _declare(draft, parameter, value, launch.signature[parameter], parameter in launch.not_specialised)
-    return triton_record(name, None, draft, autotuners.load(_module(kernel, launch), name))
+        _declare(draft, parameter, value, launch.signature[parameter], parameter in exempt)
+    return triton_record(name, None, draft, autotuners.load(_module(kernel, launch, constexprs), name))
 
 
-def _module(kernel: Any, launch: DirectLaunch) -> str:
-    imports, meta, device = eager_launches.module_parts(kernel.__name__)
-    constants = list(launch.constants.values())
-    literals = ", ".join(f"{name!r}: {_literal(value)}" for name, value in launch.constants.items())
+def _module(kernel: Any, launch: jit.Specialisation, constexprs: list[str]) -> str:
+    """The constexprs that are plain values go into the config, so that `Kernel.compile` can change them."""
+    names = list(launch.arguments)
+    fixed = {names[path[0]]: getattr(value, "value", value) for path, value in launch.constants.items()}
+    config = {name: fixed.pop(name) for name in constexprs if isinstance(fixed[name], (int, float, str))}
+    config |= {key: launch.options[key] for key in ("num_warps", "num_stages")}
+    config |= {key: value for key, value in launch.given.items() if key in launch.options and value is not None}
+    config = {key: value for key, value in config.items() if (key, value) != ("num_ctas", 1)}
+    hints = {at: hint for at, hint in launch.hints.items() if hint and launch.signature[names[at[0]]] != "constexpr"}
+    imports, meta, device = handwritten.module_parts(kernel.__name__)
+    constants, literals = list(fixed.values()), ", ".join(f"{name!r}: {_literal(v)}" for name, v in fixed.items())
     return "\n".join(
         [
             imports,
             *(_gluon_imports(kernel, constants) if jit.is_gluon(kernel) else ()),
-            *map(eager_launches.source_with_helpers, filter(jit.is_kernel, constants)),
-            f"@triton_heuristics.user_autotune(\n    configs=[{launch.config!r}],\n    inductor_meta={meta!r},",
+            *map(handwritten.source_with_helpers, filter(jit.is_kernel, constants)),
+            f"@triton_heuristics.user_autotune(\n    configs=[{config!r}],\n    inductor_meta={meta!r},",
             f"    triton_meta={{'signature': {launch.signature!r}, 'device': {device}, 'constants': {{{literals}}},",
-            f"                 'configs': [{launch.hints!r}]}},\n    filename=__file__,\n    custom_kernel=True,\n)",
-            eager_launches.source_with_helpers(kernel),
+            f"                 'configs': [{hints!r}]}},\n    filename=__file__,\n    custom_kernel=True,\n)",
+            handwritten.source_with_helpers(kernel),
         ]
     )
 
@@ -125,7 +139,7 @@ def _gluon_imports(kernel: Any, constants: list[Any]) -> list[str]:
     for name, value in named:
         if isinstance(value, types.ModuleType) and value.__name__.startswith("triton."):
             lines.append(f"import {value.__name__} as {name}")
-        elif name and gluon.is_aggregate(value):
+        elif name and handwritten.is_aggregate(value):
             raise ToolkitError(
                 f"The Gluon kernel {kernel.__name__} uses the aggregate class {name}, which tk.inspect cannot copy. "
                 "Pass its fields to the helpers one by one."

@@ -14,7 +14,7 @@ from toolkit._seam.fake_gpu import dispatch, launches
 from toolkit._seam.inductor import setup
 from toolkit._seam.inductor.watching import choices, definitions, graphs, origins, schedule
 from toolkit._seam.patching import Patches
-from toolkit.codegen import alignment, kernel_records
+from toolkit.codegen import accesses, kernel_records, schedules
 from toolkit.codegen.direct_launches import LaunchesOutsideGraphs
 from toolkit.codegen.fx_text import module_text
 from toolkit.codegen.origins import origin_of
@@ -53,8 +53,8 @@ class Recorder(Observer):
         self._origins = origins.Origins(patches, origin_of)
         self._direct = LaunchesOutsideGraphs(patches, self.runs_kernels)
         PassRecorder(patches, lambda found: self._draft().passes.append(found))
-        definitions.KernelWatcher(patches, self._origins, self._draft, alignment.obstacle)
-        schedule.watch_scheduler(patches, self._origins, self._draft)
+        definitions.KernelWatcher(patches, self._origins, self._draft, accesses.describe)
+        schedule.watch_scheduler(patches, self._origins, self._draft, schedules.before_fusion, schedules.after_fusion)
         choices.watch_choices(patches, self._origins, self._draft)
         graphs.watch_graphs(patches, self._around_frame)
         graphs.watch_wrappers(patches, self._note_wrapper)

@@ -8,7 +8,7 @@ import torch
 
 from toolkit import machine
 from toolkit._seam.inductor import backend
-from toolkit._seam.inductor.watching import gluon
+from toolkit._seam.inductor.watching.handwritten import refuse_gluon_in_graphs
 from toolkit._seam.patching import Patches
 from toolkit.compiler.call import Call
 from toolkit.compiler.callables import CompiledFunction, split
@@ -59,7 +59,7 @@ def compile(
 
 def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
     """A tool's options also reach the functions that the call compiles by itself."""
-    gluon.refuse_in_graphs(patches)
+    refuse_gluon_in_graphs(patches)
     # CUDA graphs change how kernels are launched, not what they are, and they need a real GPU.
     backend.lay_over(patches, {**options, "triton.cudagraphs": False})
 

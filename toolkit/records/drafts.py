@@ -29,15 +29,35 @@ class KernelDraft:
 
 
 @dataclass
-class DirectLaunch:
-    """A hand-written kernel's launch outside any graph. `hints` are Triton's promises of alignment, by position."""
+class IrOperation:
+    """An operation of Inductor's IR. A loop has a `body` and masked `blocks`: FX graphs that refer to `indices`."""
 
-    arguments: dict[str, Any]
-    signature: dict[str, Any]
-    config: dict[str, Any]
-    constants: dict[str, Any]
-    hints: dict[tuple[int, ...], Any]
-    not_specialised: set[str]
+    name: str
+    kind: str
+    origins: list[Origin]
+    writes: list[str]
+    reads: set[str]
+    body: Any = None
+    blocks: dict[str, Any] = field(default_factory=dict)
+    ranges: dict[Any, Any] = field(default_factory=dict)
+    indices: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class FusionGroup:
+    """Operations that run as one. `reads` are other groups' buffers, and `touched` has bytes by buffer."""
+
+    operations: list[IrOperation]
+    nodes: tuple[str, ...]
+    call: str
+    is_extern: bool
+    reads: set[str]
+    ancestors: set[str]
+    touched: dict[str, int]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(operation.name for operation in self.operations))
 
 
 @dataclass

@@ -21,12 +21,12 @@ from toolkit.records.kernel import Access, Argument, Launch, outgrows_int32
 
 
 class KernelWatcher:
-    """Adds a KernelDraft to the current graph for each kernel, and a Launch to that for each call."""
+    """Adds each kernel and launch to the current graph. `describe(argument, kind, buffer, index)` makes an Access."""
 
     def __init__(
-        self, patches: Patches, origins: Origins, draft: Callable[[], GraphDraft], explain: accesses.Explain
+        self, patches: Patches, origins: Origins, draft: Callable[[], GraphDraft], describe: Callable[..., Access]
     ) -> None:
-        self.origins, self.draft, self.explain, self.signatures = origins, draft, explain, Signatures(patches)
+        self.origins, self.draft, self.describe, self.signatures = origins, draft, describe, Signatures(patches)
 
         @patches.around(triton.TritonKernel, "load")
         def load(original: Any, kernel: Any, name: str, index: Any) -> Any:
@@ -118,7 +118,7 @@ class KernelWatcher:
         for part in parts:
             for argument, kind, buffer, index, variable, in_reduction, node in vars(part).get("toolkit_accesses", ()):
                 if argument in new.tensor_bytes and (kind == "load" or buffer not in part.removed_buffers):
-                    access = accesses.describe(part, argument, kind, buffer, index, in_reduction, self.explain)
+                    access = self.describe(argument, kind, buffer, accesses.index_of(part, buffer, index, in_reduction))
                     new.accesses.append((access, variable, self.origins.known.get(node)))
 
     def _describe_cpp(self, kernel: KernelDraft, source: str, nodes: Any, args: Any) -> None:

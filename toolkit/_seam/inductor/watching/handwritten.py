@@ -1,4 +1,4 @@
-"""Hand-written kernels that are launched outside any graph, as Triton's own JIT specialises them."""
+"""Hand-written kernels: their launches outside any graph, and what Inductor makes of one inside a graph."""
 
 import inspect
 import re
@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 import triton
+from torch._inductor.codegen import wrapper
 from torch._inductor.codegen.triton import TritonKernel
-from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code as with_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import FixedGrid
 from triton.runtime import autotuner, jit
 
 from toolkit._seam.patching import Patches
-from toolkit._seam.triton.jit import specialise
+from toolkit._seam.triton.jit import Specialisation, refuse_gluon, specialise
 from toolkit.errors import ToolkitError, fp64_cause
-from toolkit.records.drafts import DirectLaunch
 
 
 def watch_launches(patches: Patches, runs_kernels: bool, report: Callable[..., None]) -> None:
@@ -51,24 +50,16 @@ def watch_launches(patches: Patches, runs_kernels: bool, report: Callable[..., N
         return result
 
 
-def describe(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DirectLaunch:
-    """Bind a launch as Triton does. Constexprs that are plain values count as its config."""
-    target = triton.runtime.driver.active.get_current_target()
-    try:
-        bound, given, options, signature, constants, hints = specialise(kernel, target, args, kwargs, kwargs)
-    except (TypeError, KeyError) as error:
-        reason = str(error).replace("dynamic_func()", "it")
-        raise ToolkitError(f"The arguments do not fit {kernel.__name__}{kernel.signature}: {reason}.") from None
-    names = list(bound)
-    fixed = {names[path[0]]: getattr(value, "value", value) for path, value in constants.items()}
-    tunable = [p.name for p in kernel.params if p.is_constexpr and isinstance(fixed.get(p.name), (int, float, str))]
-    config = {name: fixed.pop(name) for name in tunable}
-    config |= {"num_warps": options.num_warps, "num_stages": options.num_stages}
-    config |= {key: value for key, value in given.items() if key in vars(options) and value is not None}
-    config = {key: value for key, value in config.items() if (key, value) != ("num_ctas", 1)}
-    hints = {path: hint for path, hint in hints.items() if hint and signature[names[path[0]]] != "constexpr"}
-    exempt = {p.name for p in kernel.params if p.do_not_specialize or p.do_not_specialize_on_alignment}
-    return DirectLaunch(bound, signature, config, fixed, hints, exempt)
+def bind(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialisation:
+    """A launch on the current GPU as Triton sees it, with its options as a dict."""
+    found = specialise(kernel, triton.runtime.driver.active.get_current_target(), args, kwargs, kwargs)
+    return found._replace(options=vars(found.options))
+
+
+def marked_parameters(kernel: Any) -> tuple[list[str], list[str]]:
+    """Those that are constexpr, and those that must not be specialised."""
+    exempt = [p.name for p in kernel.params if p.do_not_specialize or p.do_not_specialize_on_alignment]
+    return [p.name for p in kernel.params if p.is_constexpr], exempt
 
 
 def module_parts(name: str) -> tuple[str, dict[str, Any], str]:
@@ -79,7 +70,7 @@ def module_parts(name: str) -> tuple[str, dict[str, Any], str]:
 
 
 def source_with_helpers(function: Any) -> str:
-    text = f"@triton.jit\n{with_helpers(function)}"
+    text = f"@triton.jit\n{wrapper.user_defined_triton_kernel_transitive_closure_source_code(function)}"
     return re.sub(r"(?m)^@triton\.jit$", "@gluon.jit", text) if function.is_gluon() else text
 
 
@@ -93,3 +84,16 @@ def naming_fp64_arguments(kernel: Any) -> Iterator[None]:
         if floats and kernel.custom_kernel and re.search(r"\b(fp?|float)64\b", str(error)):
             error.args = (f"{error}\n{fp64_cause(floats)}",)
         raise
+
+
+def refuse_gluon_in_graphs(patches: Patches) -> None:
+    """Inductor copies a kernel's text under `@triton.jit`, which turns Gluon into another language."""
+
+    @patches.around(wrapper.PythonWrapperCodegen, "define_user_defined_triton_kernel")
+    def define(original: Any, codegen: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_gluon(kernel, "which torch.compile cannot put in a graph")
+        return original(codegen, kernel, *args, **kwargs)
+
+
+def is_aggregate(value: Any) -> bool:
+    return hasattr(value, "__triton_aggregate__")

@@ -1,18 +1,35 @@
-"""Why an access of a generated kernel cannot be 16 bytes wide. This runs while Inductor generates the kernel."""
+"""How much memory an access touches, and why it cannot be wide. This runs while Inductor generates the kernel."""
 
+import math
 from typing import Any
 
 import sympy
 
-from toolkit._seam.inductor.watching.accesses import LoopVariable
-from toolkit._seam.inductor.watching.sizes import depends_on_data, hint, is_multiple, not_a_multiple, show
+from toolkit._seam.inductor.watching.accesses import BufferIndex
+from toolkit._seam.inductor.watching.sizes import buffer_bytes, depends_on_data, hint, is_multiple, not_a_multiple, show
+from toolkit.records.kernel import Access
 
 
-def obstacle(index: Any, loops: dict[Any, LoopVariable], loaded: set[Any], group: int) -> tuple[str, str]:
-    """Why Triton cannot prove that each `group` neighbouring elements are aligned, and what would let it.
+def describe(argument: str, kind: Any, buffer: str, index: BufferIndex) -> Access:
+    counts = dict(index.axis_sizes)
+    for axis in counts.keys() - index.gathered:
+        counts[axis] = min(counts[axis], math.prod(hint(v.length) for v in index.loops.values() if v.axis == axis))
+    obstacle, remedy = _obstacle(index.offset, index.loops, index.loaded, max(16 // index.itemsize, 1))
+    return Access(
+        argument,
+        kind,
+        expression=str(index.offset),
+        ranges={str(symbol): str(loop.length) for symbol, loop in index.loops.items()},
+        indirect=bool(index.loaded),
+        bytes=min(buffer_bytes(buffer), math.prod(counts.values()) * index.itemsize),
+        row_bytes=math.prod(count for axis, count in counts.items() if axis.startswith("r")) * index.itemsize,
+        obstacle=obstacle,
+        remedy=remedy,
+    )
 
-    `index` is written in the variables of `loops` (x0, r0_1) and in `loaded` values (tmp3).
-    """
+
+def _obstacle(index: Any, loops: dict[Any, Any], loaded: set[Any], group: int) -> tuple[str, str]:
+    """Why Triton cannot prove that each `group` neighbouring elements are aligned, and what would let it."""
     index = sympy.expand(index)
     fastest = [symbol for symbol, loop in loops.items() if loop.divisor == 1]
     inner = next((s for s in fastest if index.coeff(s) == 1 and s not in (index - s).free_symbols), None)
