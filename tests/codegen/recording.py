@@ -60,18 +60,18 @@ def attention_arguments(case, device):
     return q, k, k, masks[mask]() if mask else None, dropout, causal, key_heads != 8
 
 
-def record_card():
+def record_gpu():
     import triton
 
-    card = torch.cuda.get_device_properties(0)
+    gpu = torch.cuda.get_device_properties(0)
     calls = (attention_arguments(case, "cuda") for case in attention_cases())
     return {
         "version": 1,
-        "card": card.name,
+        "card": gpu.name,
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "properties": {
-            name: getattr(card, name) for name in dir(card) if type(getattr(card, name)) is int and "pci" not in name
+            name: getattr(gpu, name) for name in dir(gpu) if type(getattr(gpu, name)) is int and "pci" not in name
         },
         "attention_backends": "".join(str(torch._fused_sdp_choice(*call[:-1], enable_gqa=call[-1])) for call in calls),
     }
@@ -111,7 +111,7 @@ def main(path, full_path=None, *chosen):
 def named(name):
     try:
         with fresh_cache():
-            return name, record(name) if name else record_card()
+            return name, record(name) if name else record_gpu()
     except Exception:
         print(f"{name} failed: {traceback.format_exc()}")
         return name, {}

@@ -77,7 +77,7 @@ def test_diff_of_an_edit_shows_only_the_edit(compilation):
     assert repr(difference).index("registers") < repr(difference).index("@@")
 
 
-def test_diff_of_a_card_and_of_structure(compilation):
+def test_diff_of_a_gpu_and_of_structure(compilation):
     def broken(x):
         y = shifted(x)
         torch._dynamo.graph_break()

@@ -90,7 +90,7 @@ def test_passes_of_all_three_stages_with_before_and_after():
     assert "2048 x 1024 x 1001 matmul is padded" in c.guesses[0]
 
 
-def test_attention_written_out_is_matched_as_on_a_card():
+def test_attention_written_out_is_matched_as_on_a_gpu():
     def attend(q, k, v):
         return torch.matmul(q, k.transpose(-2, -1)).div(8.0).softmax(dim=-1).matmul(v)
 

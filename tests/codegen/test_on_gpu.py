@@ -27,7 +27,7 @@ def cuda_arguments():
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_another_card_after_a_cuda_backward(device):
+def test_another_gpu_after_a_cuda_backward(device):
     x, w = cuda_arguments()
     compiled = torch.compile(normalise)
     compiled(x, w).sum().backward()
@@ -41,7 +41,7 @@ def test_another_card_after_a_cuda_backward(device):
     torch.testing.assert_close(x.grad, gradient)
 
 
-def test_another_card_follows_the_values_on_this_one():
+def test_another_gpu_follows_the_values_on_this_one():
     table = torch.full((100_000,), -1.0, device="cuda")
     torch.ones(1, device="cuda", requires_grad=True).sum().backward()
 
@@ -54,13 +54,13 @@ def test_another_card_follows_the_values_on_this_one():
         assert op in c.kernels[-1].name
 
 
-def test_a_child_gets_the_cards_tensors_with_their_layout():
+def test_a_child_gets_the_gpus_tensors_with_their_layout():
     x = torch.randn(300, 300, device="cuda")[1:, ::2]
     seen = on_target("a100", lambda: (x.stride(), x.storage_offset(), x * 1), inputs=x)
     assert seen[:2] == (x.stride(), x.storage_offset()) and torch.equal(seen[2], x.cpu()) and x.is_cuda
 
 
-def test_on_the_card_itself():
+def test_on_the_gpu_itself():
     x, w = cuda_arguments()
     compiled = torch.compile(normalise)
     compiled(x, w)
@@ -76,7 +76,7 @@ def test_on_the_card_itself():
         torch.testing.assert_close(compiled(x, w), normalise(x, w))
 
 
-def test_on_the_card_tensors_are_left_as_they_were():
+def test_on_the_gpu_tensors_are_left_as_they_were():
     norm, x = torch.nn.BatchNorm1d(64).cuda(), torch.randn(32, 64, device="cuda")
     before, generator = x.clone(), torch.cuda.get_rng_state()
 
@@ -90,14 +90,14 @@ def test_on_the_card_tensors_are_left_as_they_were():
     assert torch.equal(generator, torch.cuda.get_rng_state())
 
 
-def test_on_the_card_a_matmul_is_timed():
+def test_on_the_gpu_a_matmul_is_timed():
     a = torch.randn(32, 32, device="cuda", dtype=torch.bfloat16)
     (choice,) = tk.inspect(lambda a, b: (a @ b).relu(), a, a + 1, options={"max_autotune_gemm": True}).choices
     assert not choice.guessed and {c.backend for c in choice.candidates} == {"ATen", "Triton"}
     assert 1 < choice.chosen.time_us < 1000
 
 
-def test_on_the_card_hand_written_kernels():
+def test_on_the_gpu_hand_written_kernels():
     x = torch.randn(4096, device="cuda", requires_grad=True)
     c = tk.inspect(lambda x: handwritten.Scale.apply(x.sin()), x, backward=True)
     assert [k.function for k in c.kernels if k.kind == "hand_written"] == ["scale", "scale_gradient"]

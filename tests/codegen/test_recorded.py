@@ -14,7 +14,7 @@ from toolkit.codegen import TARGETS
 from toolkit.compiler.fake_gpu import attention
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
-CARD = TARGETS["h100"]
+GPU = TARGETS["h100"]
 same_torch = pytest.mark.skipif(
     torch.__version__.split("+")[0] != RECORDED["torch"].split("+")[0], reason=f"recorded on torch {RECORDED['torch']}"
 )
@@ -30,9 +30,9 @@ TIMED = {
 
 @same_torch
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.contract] * (n in QUICK)) for n in CASES])
-def test_kernels_and_launches_equal_the_cards(name):
+def test_kernels_and_launches_equal_the_gpus(name):
     case = CASES[name]("meta")
-    c = tk.inspect(case.fn, *case.args, target=CARD, backward=case.backward, dynamic=case.dynamic, options=case.options)
+    c = tk.inspect(case.fn, *case.args, target=GPU, backward=case.backward, dynamic=case.dynamic, options=case.options)
     ours, theirs = [recording.summary(graph.wrapper) for graph in c.graphs], list(RECORDED["programs"][name])
     if name in TIMED:
         at, lacking, guess = TIMED[name]
@@ -43,19 +43,19 @@ def test_kernels_and_launches_equal_the_cards(name):
 
 @same_torch
 @pytest.mark.contract
-def test_attention_takes_the_cards_backend():
+def test_attention_takes_the_gpus_backend():
     def choose():
         calls = (recording.attention_arguments(case, "meta") for case in recording.attention_cases())
-        return [attention.backend_for(CARD, *call).value for call in calls]
+        return [attention.backend_for(GPU, *call).value for call in calls]
 
-    cases, ours = recording.attention_cases(), on_target(CARD, choose)
+    cases, ours = recording.attention_cases(), on_target(GPU, choose)
     theirs = map(int, RECORDED["attention_backends"])
     assert [case for case, a, b in zip(cases, ours, theirs, strict=True) if a != b] == []
 
 
-def test_the_description_of_the_card_is_the_cards_own():
+def test_the_description_of_the_gpu_is_the_gpus_own():
     real = RECORDED["properties"]
-    ours = on_target(CARD, lambda: vars(torch.cuda.get_device_properties(0)))
+    ours = on_target(GPU, lambda: vars(torch.cuda.get_device_properties(0)))
     shared = (ours.keys() & real.keys()) - {"total_memory"}  # the driver keeps some for itself
     assert ours["name"] == RECORDED["card"] and len(shared) >= 12
     assert {name: ours[name] for name in shared} == {name: real[name] for name in shared}

@@ -10,8 +10,8 @@ import toolkit as tk
 from tests.widgets import results
 from toolkit.views import fusion, stages
 from toolkit.widgets import compilations
-from toolkit.widgets.compilations import CompilationSubject
-from toolkit.widgets.subject import answers
+from toolkit.widgets.compilations import ExplorableCompilation
+from toolkit.widgets.explorable import answers
 
 
 def twice(x, first, second):
@@ -43,7 +43,7 @@ def test_the_graphs_stages_link_to_the_same_nodes(compilation):
 
 def test_many_kernels_are_compiled_as_they_are_shown(compilation, monkeypatch):
     monkeypatch.setattr(compilations, "MOST_COMPILED_AT_ONCE", 1)
-    subject, view = CompilationSubject(compilation), {"kernel": 0}
+    subject, view = ExplorableCompilation(compilation), {"kernel": 0}
     json.dumps(answers(subject, subject.opening(view)))
     assert [k.record.binary is not None for k in compilation.kernels] == [True] + [False] * (
         len(compilation.kernels) - 1
@@ -56,12 +56,12 @@ def test_many_kernels_are_compiled_as_they_are_shown(compilation, monkeypatch):
 def test_a_typed_setting_is_never_run(compilation, tmp_path):
     typed = f"open({str(tmp_path / 'ran')!r}, 'w')"
     with pytest.raises(tk.ToolkitError, match="is no setting"):
-        CompilationSubject(compilation).act("configure", {"kernel": 0}, {"XBLOCK": typed})
+        ExplorableCompilation(compilation).act("configure", {"kernel": 0}, {"XBLOCK": typed})
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_loaded_compilation_is_not_recompiled():
-    subject = CompilationSubject(tk.load(results.ADD_RELU))
+    subject = ExplorableCompilation(tk.load(results.ADD_RELU))
     assert not subject.answer("overview")["targets"] and not subject.answer("kernel/0")["configurable"]
     for action, value in [("configure", {"XBLOCK": "64"}), ("retarget", "a100")]:
         with pytest.raises(tk.ToolkitError, match="file|loaded"):

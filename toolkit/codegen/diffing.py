@@ -15,7 +15,7 @@ from toolkit.records.compilation import CompilationRecord, unified_diff
 from toolkit.records.difference import Difference, KernelChange, changes_between
 from toolkit.records.kernel import KernelRecord
 from toolkit.views import compilation as views
-from toolkit.views.units import size
+from toolkit.views.plain import size
 
 # Kernels less alike than this are reported as one removed and one added.
 _ALIKE = 0.4

@@ -13,8 +13,7 @@ from toolkit.codegen import offsets
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import Access, Finding, KernelRecord
 from toolkit.records.target import Target
-from toolkit.views.plain import count
-from toolkit.views.units import size
+from toolkit.views.plain import count, size
 
 NARROW_BYTES = 4  # 8-byte accesses still come close to the bandwidth
 MINOR_SHARE = 0.1  # an access with less of the kernel's bytes is not worth a finding

@@ -156,7 +156,7 @@ def lookup(target: "str | Target | Mapping[str, Any]") -> Target:
             raise ToolkitError(
                 f"This is no description of a GPU: {error}. It needs arch and sms, and takes: {names}."
             ) from None
-    known = TARGETS | {card.name.lower(): card for card in TARGETS.values()}
+    known = TARGETS | {gpu.name.lower(): gpu for gpu in TARGETS.values()}
     if isinstance(target, str) and target.strip().lower() in known:
         return known[target.strip().lower()]
     close = difflib.get_close_matches(str(target).lower()[:40], TARGETS, n=1)

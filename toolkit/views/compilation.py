@@ -9,9 +9,8 @@ from markupsafe import Markup
 from toolkit.records import display
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import Access, Finding, KernelRecord
-from toolkit.views import code, markup, plain
-from toolkit.views.plain import count
-from toolkit.views.units import size
+from toolkit.views import code, layout, markup, plain
+from toolkit.views.plain import count, size
 
 COLUMNS = (
     "name",
@@ -93,7 +92,7 @@ def totals(c: CompilationRecord) -> str:
     return ", ".join(parts)
 
 
-def _kernel_table(c: CompilationRecord) -> tuple[list[str], list[list[Any]], str]:
+def _kernel_table(c: CompilationRecord) -> list[layout.Part]:
     ranked = sorted(enumerate(c.kernels), key=lambda pair: -pair[1].bytes_moved * len(pair[1].launches))
     shown = ranked[:MOST_KERNELS] if len(ranked) > MOST_KERNELS else list(enumerate(c.kernels))
     rows = []
@@ -105,11 +104,10 @@ def _kernel_table(c: CompilationRecord) -> tuple[list[str], list[list[Any]], str
         cells |= {"registers": row["registers"], "spills": row["spills"]}
         cells["occupancy"] = None if row["occupancy"] is None else f"{row['occupancy']:.0%}"
         cells["loads"] = None if row["load_bytes"] is None else f"{row['load_bytes']} B"
-        cells["findings"] = "does not compile" if kernel.failure else row["findings"] or None
+        cells["findings"] = "does not compile" if kernel.failure else row["findings"]
         rows.append(cells)
-    header = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
     rest = f"The {len(shown)} of {len(ranked)} kernels that move most; .table() has all." * (len(shown) < len(ranked))
-    return header, [[row[name] for name in header] for row in rows], rest
+    return [layout.table(*plain.filled_columns(rows)), layout.note(rest)]
 
 
 def _shown_findings(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
@@ -134,10 +132,6 @@ def guess_note(c: CompilationRecord) -> str:
     return f"Guessed: {'; '.join(found[-3:])}{rest}." if found else ""
 
 
-def _failures(c: CompilationRecord) -> list[str]:
-    return [f"{short_name(k.name)} does not compile: {k.failure}" for k in c.kernels if k.failure][:3]
-
-
 @display.text.register
 def _finding_text(finding: Finding) -> str:
     return str(finding) + (f" [{where}]" if (where := _where(finding)) else "")
@@ -150,29 +144,19 @@ def _finding_html(finding: Finding) -> str:
     return markup.tag("p", *parts)
 
 
-@display.text.register
-def _text(c: CompilationRecord) -> str:
-    header, rows, rest = _kernel_table(c)
+@layout.register
+def _compilation(c: CompilationRecord) -> layout.Layout:
     findings, more = _shown_findings(c.findings)
-    lines = [title(c), totals(c), plain.table(header, rows) if rows else "", rest, *_failures(c)]
-    return "\n".join(filter(None, [*lines, *map(repr, findings), more, guess_note(c)]))
-
-
-@display.html.register
-def _html(c: CompilationRecord) -> str:
-    header, rows, rest = _kernel_table(c)
-    findings, more = _shown_findings(c.findings)
-    return markup.panel(
-        title(c),
-        markup.tag("p", totals(c)),
-        markup.table(header, rows) if rows else None,
-        markup.note(rest) if rest else None,
-        *map(markup.pre, _failures(c)),
-        *map(_finding_html, findings),
-        markup.note(
-            " ".join(filter(None, [more, guess_note(c), f"torch {c.platform.torch}, Triton {c.platform.triton}."]))
-        ),
-    )
+    notes = list(filter(None, [more, guess_note(c)]))
+    versions = f"torch {c.platform.torch}, Triton {c.platform.triton}."
+    failures = [f"{short_name(k.name)} does not compile: {k.failure}" for k in c.kernels if k.failure][:3]
+    return title(c), [
+        layout.paragraph(totals(c)),
+        *(_kernel_table(c) if c.kernels else ()),
+        *map(layout.verbatim, failures),
+        *(layout.Part(repr(finding), _finding_html(finding)) for finding in findings),
+        layout.Part("\n".join(notes), markup.note(" ".join([*notes, versions]))),
+    ]
 
 
 def _facts(k: KernelRecord) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ from toolkit.views import code, markup, plain
 from toolkit.views.plain import count
 
 _PREVIEW_LINES, _MOST_ROWS = 150, 20
+_PASSES = ("stage", "pass", "nodes before", "after", "patterns")
 
 
 def _summary(graph: GraphRecord) -> str:
@@ -18,9 +19,6 @@ def _passes(graph: GraphRecord) -> list[tuple[object, ...]]:
         return text.partition("\n):")[2].count("\n") - 1
 
     return [(p.stage, p.name, lines(p.before), lines(p.after), ", ".join(p.patterns)) for p in graph.passes]
-
-
-_PASSES = ("stage", "pass", "nodes before", "after", "patterns")
 
 
 @display.text.register
@@ -42,14 +40,10 @@ def _graph_html(graph: GraphRecord) -> str:
     )
 
 
+@display.text.register
 def _pass_title(found: GraphPass) -> str:
     patterns = f" ({', '.join(found.patterns)})" * bool(found.patterns)
     return f"{found.stage} pass {found.name}{patterns} took {found.seconds:.4f} s"
-
-
-@display.text.register
-def _pass_text(found: GraphPass) -> str:
-    return _pass_title(found)
 
 
 @display.html.register
@@ -63,14 +57,10 @@ def _call_text(call: ExternCall) -> str:
     return f"{call.name} ({call.kind}){place}"
 
 
+@display.text.register
 def _choice_title(choice: Choice) -> str:
     among = count(len(choice.candidates), "candidate")
     return f"{choice.op}: {choice.chosen.backend} ({choice.chosen.name}) of {among}; {choice.reason}"
-
-
-@display.text.register
-def _choice_text(choice: Choice) -> str:
-    return _choice_title(choice)
 
 
 @display.html.register

@@ -4,51 +4,28 @@ import re
 
 from toolkit.records import display
 from toolkit.records.op import OpListing, SubstitutionReport
-from toolkit.views import markup, plain
+from toolkit.views import layout, markup
 
 
-def _schema(listing: OpListing) -> str:
-    """Without the digest in the op's name, which differs between versions of Python and of the toolkit."""
-    return re.sub(r"_[0-9a-f]{10}\(", "(", listing.schema, count=1)
+@layout.register
+def _listing(listing: OpListing) -> layout.Layout:
+    # The digest in the op's name differs between versions of Python and of the toolkit.
+    schema = re.sub(r"_[0-9a-f]{10}\(", "(", listing.schema, count=1)
+    heading = f"{'It cannot be traced' if listing.problem else 'Loop IR'} for {', '.join(listing.arguments)}:"
+    return schema, [layout.note(heading), layout.verbatim(listing.problem or "\n".join(listing.loops))]
 
 
-def _heading(listing: OpListing) -> str:
-    return f"{'It cannot be traced' if listing.problem else 'Loop IR'} for {', '.join(listing.arguments)}:"
-
-
-def _body(listing: OpListing) -> str:
-    return listing.problem or "\n".join(listing.loops)
-
-
-@display.text.register
-def _text(listing: OpListing) -> str:
-    return "\n".join([_schema(listing), _heading(listing), _body(listing)])
-
-
-@display.html.register
-def _html(listing: OpListing) -> str:
-    return markup.panel(_schema(listing), markup.note(_heading(listing)), markup.pre(_body(listing)))
-
-
-_SWAP_HEADER = ("pattern", "replacement", "matches")
-
-
-def _swap_rows(report: SubstitutionReport) -> list[tuple[object, ...]]:
-    return [(swap.pattern, swap.replacement, swap.matches if report.has_run else None) for swap in report.swaps]
-
-
-def _swap_notes(report: SubstitutionReport) -> list[str]:
-    if not report.has_run:
-        return ["Patterns are matched at the first call."]
-    return [swap.problem for swap in report.swaps if swap.problem]
+def _swaps(report: SubstitutionReport) -> list[layout.Part]:
+    rows = [(swap.pattern, swap.replacement, swap.matches if report.has_run else None) for swap in report.swaps]
+    notes = [swap.problem for swap in report.swaps] if report.has_run else ["Patterns are matched at the first call."]
+    return [layout.table(("pattern", "replacement", "matches"), rows), *map(layout.note, filter(None, notes))]
 
 
 @display.text.register
 def _swaps_text(report: SubstitutionReport) -> str:
-    return "\n".join([plain.table(_SWAP_HEADER, _swap_rows(report)), *_swap_notes(report)])
+    return "\n".join(part.text for part in _swaps(report))
 
 
 @display.html.register
 def _swaps_html(report: SubstitutionReport) -> str:
-    table = markup.table(_SWAP_HEADER, _swap_rows(report))
-    return markup.panel("Substitutions", table, *map(markup.note, _swap_notes(report)))
+    return markup.panel("Substitutions", *(part.html for part in _swaps(report)))

@@ -12,8 +12,10 @@ def cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        size = abs(value)
-        return f"{value:.1f}" if size >= 10 else f"{value:.2f}" if size >= 0.1 or not size else f"{value:.2g}"
+        magnitude = abs(value)
+        return (
+            f"{value:.1f}" if magnitude >= 10 else f"{value:.2f}" if magnitude >= 0.1 or not value else f"{value:.2g}"
+        )
     return str(value)
 
 
@@ -35,6 +37,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def count(number: int, noun: str) -> str:
     """'1 kernel', '2 kernels'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: int) -> str:
+    """Bytes, as '512 B', '66 kB' or '268 MB'."""
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if number >= scale:
+            return f"{number / scale:.{1 if number < 10 * scale else 0}f} {unit}"
+    return f"{number} B"
 
 
 def filled_columns(rows: Sequence[Mapping[str, object]]) -> tuple[list[str], list[list[object]]]:

@@ -19,7 +19,7 @@ _OPCODE = re.compile(r"\s*(?:/\*[0-9a-f]+\*/\s*)?(?:@!?%?\w+\s+)?([A-Za-z][\w.:]
 _MOST_COMPARISONS = 4_000_000
 
 
-class Row(NamedTuple):
+class StageRow(NamedTuple):
     """`link` is a line of the kernel's source, or the graph nodes that the row stands for."""
 
     number: int | None
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     link: int | Sequence[str] | None = None
 
 
-def without_debug_info(rows: Iterable[Row]) -> list[Row]:
+def without_debug_info(rows: Iterable[StageRow]) -> list[StageRow]:
     """A compiled stage less its line tables, which the links replace. Rows keep their numbers."""
     kept, in_debug_section = [], False
     for row in rows:
@@ -39,7 +39,7 @@ def without_debug_info(rows: Iterable[Row]) -> list[Row]:
     return kept
 
 
-def graph_rows(graph: GraphRecord, kernels: Sequence[KernelRecord], stage: str) -> list[Row]:
+def graph_rows(graph: GraphRecord, kernels: Sequence[KernelRecord], stage: str) -> list[StageRow]:
     """One of GRAPH_STAGES. `kernels` are the graph's own."""
     if stage == "python":
         return _python(graph)
@@ -48,7 +48,7 @@ def graph_rows(graph: GraphRecord, kernels: Sequence[KernelRecord], stage: str) 
     return _loops(graph) if stage == "ir" else _wrapper(graph, kernels)
 
 
-def _python(graph: GraphRecord) -> list[Row]:
+def _python(graph: GraphRecord) -> list[StageRow]:
     """A record holds the lines that made a node, and no others."""
     files: dict[str, dict[tuple[int, str], list[str]]] = {}
     for node in graph.nodes:
@@ -56,31 +56,31 @@ def _python(graph: GraphRecord) -> list[Row]:
             files.setdefault(place.file, {}).setdefault((place.line, place.text), []).append(node.node)
     rows = []
     for file, lines in files.items():
-        rows += [Row(None, f"# {file}"), *(Row(*line, nodes) for line, nodes in sorted(lines.items()))]
+        rows += [StageRow(None, f"# {file}"), *(StageRow(*line, nodes) for line, nodes in sorted(lines.items()))]
     return rows
 
 
-def _fx(graph: GraphRecord) -> list[Row]:
+def _fx(graph: GraphRecord) -> list[StageRow]:
     known, prefix, rows = {node.node for node in graph.nodes}, "", []
     for number, text in enumerate(graph.fx.splitlines(), 1):
         if number > 1 and (subgraph := re.match(r"def (\w+)\(", text)):
             prefix = f"{subgraph[1]}."
         name = prefix + found[1] if (found := re.match(r"    (\w+)", text)) else ""
-        rows.append(Row(number, text, [name] if name in known else None))
+        rows.append(StageRow(number, text, [name] if name in known else None))
     return rows
 
 
-def _loops(graph: GraphRecord) -> list[Row]:
+def _loops(graph: GraphRecord) -> list[StageRow]:
     nodes = {operation: step.nodes for step in graph.steps for operation in step.operations}
     rows, current = [], None
     for number, text in enumerate(graph.ir_after.splitlines(), 1):
         if found := re.search(r"(?:^with fused\(|^\s*def |  # )(\w*op\d+)\b", text):
             current = nodes.get(found[1])
-        rows.append(Row(number, text, current if text else None))
+        rows.append(StageRow(number, text, current if text else None))
     return rows
 
 
-def _wrapper(graph: GraphRecord, kernels: Sequence[KernelRecord]) -> list[Row]:
+def _wrapper(graph: GraphRecord, kernels: Sequence[KernelRecord]) -> list[StageRow]:
     """From the first function that launches. The kernels' own text, above it, is a stage of its own."""
     calls = {kernel.name: [launch.nodes for launch in kernel.launches] for kernel in kernels}
     for step in graph.steps:
@@ -91,7 +91,7 @@ def _wrapper(graph: GraphRecord, kernels: Sequence[KernelRecord]) -> list[Row]:
     for number, text in enumerate(lines[start:], start + 1):
         called = re.match(r"\s+(?:\w+ = )?([\w.]+?)(?:\.run)?\(", text)
         waiting = calls.get(called[1]) if called else None
-        rows.append(Row(number, text, waiting.pop(0) if waiting else None))
+        rows.append(StageRow(number, text, waiting.pop(0) if waiting else None))
     return rows
 
 
@@ -108,8 +108,8 @@ def line_nodes(kernel: KernelRecord, graph: GraphRecord | None) -> list[list[str
     return [[origin.node, *twins.get(origin.node, ())] if origin else [] for origin in origins]
 
 
-def numbered(text: str) -> list[Row]:
-    return [Row(number, line) for number, line in enumerate(text.splitlines(), 1)]
+def numbered(text: str) -> list[StageRow]:
+    return [StageRow(number, line) for number, line in enumerate(text.splitlines(), 1)]
 
 
 def opcode(text: str) -> str:
@@ -117,18 +117,20 @@ def opcode(text: str) -> str:
     return found[1] if (found := _OPCODE.match(text)) else ""
 
 
-def aligned(left: Sequence[Row], right: Sequence[Row], assembly: bool = False) -> list[tuple[Row, Row, bool]]:
+def aligned(
+    left: Sequence[StageRow], right: Sequence[StageRow], assembly: bool = False
+) -> list[tuple[StageRow, StageRow, bool]]:
     """Rows in pairs, padded with blanks, and whether they differ. Assembly is compared by its instructions alone."""
     a, b = ([opcode(row.text) if assembly else row.text for row in side] for side in (left, right))
     matcher = difflib.SequenceMatcher(None, a, b, autojunk=len(a) * len(b) > _MOST_COMPARISONS)
     return [
         (ours, theirs, kind != "equal")
         for kind, i, end_i, j, end_j in matcher.get_opcodes()
-        for ours, theirs in zip_longest(left[i:end_i], right[j:end_j], fillvalue=Row(None, ""))
+        for ours, theirs in zip_longest(left[i:end_i], right[j:end_j], fillvalue=StageRow(None, ""))
     ]
 
 
-def instruction_counts(left: Sequence[Row], right: Sequence[Row]) -> list[tuple[str, int, int]]:
+def instruction_counts(left: Sequence[StageRow], right: Sequence[StageRow]) -> list[tuple[str, int, int]]:
     """The total, then the instructions whose counts differ, largest difference first."""
     a, b = (Counter(filter(None, (opcode(row.text) for row in side))) for side in (left, right))
     differing = sorted((name for name in a | b if a[name] != b[name]), key=lambda name: -abs(a[name] - b[name]))

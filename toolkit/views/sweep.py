@@ -3,9 +3,8 @@
 from typing import Any
 
 from toolkit.errors import ToolkitError
-from toolkit.records import display
 from toolkit.records.tuning import DEFAULT, Finalist, SweepRecord
-from toolkit.views import figures, markup, plain
+from toolkit.views import figures, layout, plain
 from toolkit.views.tuning import config_text, origin, short_name, time_us
 
 
@@ -40,22 +39,11 @@ def title(sweep: SweepRecord) -> str:
     return f"{next(iter(sweep.tunings.values())).name} on {plain.count(len(sweep.tunings), 'shape')}"
 
 
-def _parts(sweep: SweepRecord) -> tuple[str, str, list[str], list[list[object]]]:
+@layout.register
+def _sweep(sweep: SweepRecord) -> layout.Layout:
     first = next(iter(sweep.tunings.values()))
     lines = [row | {"kernel": short_name(row["kernel"])} for row in rows(sweep)[:60]]
-    return title(sweep), origin(first), *plain.filled_columns(lines)
-
-
-@display.text.register
-def _text(sweep: SweepRecord) -> str:
-    heading, source, header, lines = _parts(sweep)
-    return "\n".join([heading, source, plain.table(header, lines)])
-
-
-@display.html.register
-def _html(sweep: SweepRecord) -> str:
-    heading, source, header, lines = _parts(sweep)
-    return markup.panel(heading, markup.tag("p", source), markup.table(header, lines))
+    return title(sweep), [layout.paragraph(origin(first)), layout.table(*plain.filled_columns(lines))]
 
 
 def plot(sweep: SweepRecord, name: str | None) -> Any:

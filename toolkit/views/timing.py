@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from toolkit.records import display
 from toolkit.records.timing import Comparison
-from toolkit.views import figures, markup, plain
+from toolkit.views import figures, layout, plain
 
 
 def rows(result: Comparison) -> list[dict[str, Any]]:
@@ -40,14 +39,9 @@ def _method(result: Comparison) -> str:
     return words
 
 
-@display.text.register
-def _text(result: Comparison) -> str:
-    return "\n".join([_title(result), plain.table(*plain.filled_columns(rows(result))), _method(result)])
-
-
-@display.html.register
-def _html(result: Comparison) -> str:
-    return markup.panel(_title(result), markup.table(*plain.filled_columns(rows(result))), markup.note(_method(result)))
+@layout.register
+def _comparison(result: Comparison) -> layout.Layout:
+    return _title(result), [layout.table(*plain.filled_columns(rows(result))), layout.note(_method(result))]
 
 
 def plot(result: Comparison) -> Any:

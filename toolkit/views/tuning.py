@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from toolkit.records import display
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning, PinReport, Trial, TuningRecord
-from toolkit.views import markup, plain
+from toolkit.views import layout, plain
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,28 +78,20 @@ def trials_frame(record: TuningRecord) -> "pd.DataFrame":
     import pandas as pd
 
     parameters = list(dict.fromkeys(name for kernel in record.kernels for t in kernel.trials for name in t.config))
-    rows = [
-        {
+
+    def row(kernel: KernelTuning, trial: Trial) -> dict[str, Any]:
+        tried, winner = (trial.variant, trial.config), kernel.winner
+        return {
             "kernel": kernel.name,
             "variant": trial.variant,
             **trial_row(trial, parameters),
-            "is_default": (trial.variant, trial.config) == (DEFAULT, kernel.default),
-            "is_winner": bool(
-                kernel.winner and (trial.variant, trial.config) == (kernel.winner.variant, kernel.winner.config)
-            ),
+            "is_default": tried == (DEFAULT, kernel.default),
+            "is_winner": winner is not None and tried == (winner.variant, winner.config),
             "from_store": trial.from_store,
         }
-        for kernel in record.kernels
-        for trial in kernel.trials
-    ]
-    columns = [
-        "kernel",
-        "variant",
-        *trial_row(Trial({}, "pruned"), parameters),
-        "is_default",
-        "is_winner",
-        "from_store",
-    ]
+
+    rows = [row(kernel, trial) for kernel in record.kernels for trial in kernel.trials]
+    columns = list(row(KernelTuning("", "", "", ()), Trial({}, "pruned")))  # also where there are no trials
     frame = pd.DataFrame(rows, columns=columns).astype({"median_us": float, "occupancy": float})
     gappy = [
         name for name in columns if frame[name].isna().any() and {type(row[name]) for row in rows} == {int, type(None)}
@@ -167,8 +158,8 @@ def _shown(record: TuningRecord) -> list[KernelTuning]:
     return sorted(record.used, key=time_us, reverse=True)[:SHOWN_KERNELS]
 
 
-def _table(record: TuningRecord) -> tuple[list[str], list[list[object]], str]:
-    """Header, rows, and what was left out."""
+def _rows(record: TuningRecord) -> tuple[list[dict[str, Any]], str]:
+    """The table's rows, and what was left out."""
     shown = _shown(record)
     if record.basis == "compiled" and len(shown) == 1:
         trials = shown[0].trials
@@ -178,28 +169,21 @@ def _table(record: TuningRecord) -> tuple[list[str], list[list[object]], str]:
         several = len({trial.variant for trial in trials}) > 1
         rows = [{"variant": t.variant if several else None, **trial_row(t, varied)} for t in trials[:SHOWN_TRIALS]]
         more = len(trials) - len(rows)
-        return *plain.filled_columns(rows), f"{more:,} more are in .trials." if more else ""
+        return rows, f"{more:,} more are in .trials." if more else ""
     rows = [row | {"kernel": short_name(row["kernel"])} for row in kernel_rows(record, shown)]
     more = len(record.used) - len(rows)
-    return *plain.filled_columns(rows), f"{more:,} more are in .table()." if more else ""
+    return rows, f"{more:,} more are in .table()." if more else ""
 
 
-@display.text.register
-def _text(record: TuningRecord) -> str:
-    header, rows, more = _table(record)
-    return "\n".join(
-        filter(None, [headline(record), origin(record), plain.table(header, rows), more, *_remarks(record)])
-    )
+@layout.register
+def _tuning(record: TuningRecord) -> layout.Layout:
+    rows, more = _rows(record)
+    table = layout.table(*plain.filled_columns(rows))
+    return headline(record), [layout.paragraph(origin(record)), table, *map(layout.note, [more, *_remarks(record)])]
 
 
-@display.html.register
-def _html(record: TuningRecord) -> str:
-    header, rows, more = _table(record)
-    remarks = map(markup.note, filter(None, [more, *_remarks(record)]))
-    return markup.panel(headline(record), markup.tag("p", origin(record)), markup.table(header, rows), *remarks)
-
-
-def _pin_table(report: PinReport) -> tuple[str, list[str], list[list[object]]]:
+@layout.register
+def _pins(report: PinReport) -> layout.Layout:
     rows = [
         {
             "kernel": short_name(pin.kernel),
@@ -210,16 +194,4 @@ def _pin_table(report: PinReport) -> tuple[str, list[str], list[list[object]]]:
         for pin in report.pins
     ]
     title = f"{len(report.pinned)} of {plain.count(len(rows), 'kernel')} pinned" if rows else "Nothing is compiled yet"
-    return title, *plain.filled_columns(rows)
-
-
-@display.text.register
-def _pins_text(report: PinReport) -> str:
-    title, header, rows = _pin_table(report)
-    return f"{title}\n{plain.table(header, rows)}".strip()
-
-
-@display.html.register
-def _pins_html(report: PinReport) -> str:
-    title, header, rows = _pin_table(report)
-    return markup.panel(title, markup.table(header, rows))
+    return title, [layout.table(*plain.filled_columns(rows))]

@@ -7,19 +7,18 @@ from typing import Any
 from toolkit.codegen import Compilation, Kernel
 from toolkit.codegen.kernel import complete
 from toolkit.errors import ToolkitError
-from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import STAGES, Finding, KernelRecord
 from toolkit.records.target import TARGETS
 from toolkit.views import compilation as views
 from toolkit.views import fusion, stages
-from toolkit.views.units import size
-from toolkit.widgets.subject import View, find_kernel
+from toolkit.views.plain import cell, size
+from toolkit.widgets.explorable import View, find_kernel
 
 # More kernels than this are not all compiled just to open the explorer.
 MOST_COMPILED_AT_ONCE = 16
 
 
-class CompilationSubject:
+class ExplorableCompilation:
     kind = "compilation"
 
     def __init__(self, compilation: Compilation) -> None:
@@ -63,7 +62,7 @@ class CompilationSubject:
                 return self._kernel(int(place))
             case ["kernel", place, stage]:
                 lines = self._kernels[int(place)].listing(stage).lines
-                rows = [stages.Row(line.number, line.text, line.source_line) for line in lines]
+                rows = [stages.StageRow(line.number, line.text, line.source_line) for line in lines]
                 return rows if stage == "source" else stages.without_debug_info(rows)
         raise ToolkitError(f"A compilation has no {question!r:.40}.")
 
@@ -118,13 +117,14 @@ class CompilationSubject:
         of_program = [finding for finding in c.findings if finding not in of_kernels]
         findings = [self._finding(f, places.get((f.graph, f.kernel or ""), -1)) for f in of_program]
         findings += [self._finding(f, place) for place, k in enumerate(records) for f in k.findings]
-        targets = [["cpu", "CPU"]] * self._started_on_cpu + [[key, card.name] for key, card in self._targets.items()]
+        targets = [["cpu", "CPU"]] * self._started_on_cpu + [[key, gpu.name] for key, gpu in self._targets.items()]
+        how = "" if c.target is None else "Compiled on the GPU: " if c.on_card else "Generated with no GPU: "
         return {
             "title": f"{c.function} for {c.platform.card}",
-            "totals": f"{_making(c)}{views.totals(c)}",
+            "totals": how + views.totals(c),
             "note": f"{views.guess_note(c)} torch {c.platform.torch}, Triton {c.platform.triton}.".strip(),
             "targets": targets if self.result.can_retarget else [],
-            "target": next((key for key, card in self._targets.items() if card == c.target), "cpu"),
+            "target": next((key for key, gpu in self._targets.items() if gpu == c.target), "cpu"),
             "graphs": list(self._graph_places),
             "kernels": [self._entry(record) for record in records],
             "findings": findings,
@@ -132,18 +132,15 @@ class CompilationSubject:
         }
 
     def _entry(self, k: KernelRecord) -> dict[str, Any]:
-        graph = self._graph_places.get(k.graph or "", -1)
-        kind = k.kind.replace("_", " ")
         return {
             "name": k.name,
             "short": views.short_name(k.name),
-            "kind": kind,
-            "graph": graph,
+            "kind": k.kind.replace("_", " "),
+            "graph": self._graph_places.get(k.graph or "", -1),
             "moves": size(k.bytes_moved),
         }
 
     def _finding(self, finding: Finding, kernel: int) -> dict[str, Any]:
-        place = finding.place
         return {
             "code": finding.code,
             "cause": finding.cause,
@@ -151,7 +148,7 @@ class CompilationSubject:
             "kernel": kernel,
             "graph": self._graph_places.get(finding.graph or "", -1),
             "line": finding.line,
-            "place": str(place) if place else "",
+            "place": str(finding.place or ""),
         }
 
     def _graph(self, place: int) -> dict[str, Any]:
@@ -167,9 +164,7 @@ class CompilationSubject:
         kernel, original = self._kernels[place], self.result.kernels[place]
         complete([kernel, original])
         record, before = kernel.record, _facts(original.record)
-        graph = (
-            self.result.record.graphs[self._graph_places[kernel.graph]] if kernel.graph in self._graph_places else None
-        )
+        graph = next((graph for graph in self.result.record.graphs if graph.name == kernel.graph), None)
         return {
             "facts": [[name, now, before.get(name, now)] for name, now in _facts(record).items()],
             "failure": record.failure,
@@ -193,10 +188,6 @@ class CompilationSubject:
         return ["source", *(stage for stage in STAGES if stage in have)]
 
 
-def _making(c: CompilationRecord) -> str:
-    return "" if c.target is None else "Compiled on the GPU: " if c.on_card else "Generated with no GPU: "
-
-
 def _facts(k: KernelRecord) -> dict[str, str]:
     row = views.kernel_row(k)
     facts = {
@@ -208,7 +199,7 @@ def _facts(k: KernelRecord) -> dict[str, str]:
         "shared memory": k.binary and size(k.binary.shared_bytes),
         "occupancy (calculated)": k.binary and f"{k.binary.occupancy.fraction:.0%}",
         "load width": row["load_bytes"] and f"{row['load_bytes']} B",
-        "vectorised": {True: "yes", False: "no", None: None}[k.vectorised],
+        "vectorised": cell(k.vectorised),
     }
     return {name: str(value) for name, value in facts.items() if value not in (None, "")}
 

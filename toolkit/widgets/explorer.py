@@ -10,7 +10,7 @@ import traitlets
 
 from toolkit.errors import FileError, ToolkitError
 from toolkit.widgets import page
-from toolkit.widgets.subject import Subject, View, answers
+from toolkit.widgets.explorable import Explorable, View, answers
 
 
 class Explorer(anywidget.AnyWidget):
@@ -27,7 +27,7 @@ class Explorer(anywidget.AnyWidget):
     # The first screen travels with the widget, so it shows while later cells keep Python busy. JSON, as text.
     _opening = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, subject: Subject, view: View) -> None:
+    def __init__(self, subject: Explorable, view: View) -> None:
         self._subject, self._revision = subject, 0
         super().__init__(_kind=subject.kind, _view=dict(view), _opening=self._first_screen(view))
         self.on_msg(self._serve)

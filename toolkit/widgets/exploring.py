@@ -10,7 +10,7 @@ from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import STAGES
 from toolkit.records.tuning import SweepRecord, TuningRecord
 from toolkit.views.stages import GRAPH_STAGES
-from toolkit.widgets.subject import Subject
+from toolkit.widgets.explorable import Explorable
 
 if TYPE_CHECKING:
     from toolkit.widgets.explorer import Explorer
@@ -38,16 +38,16 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
     return Explorer(subject, {"kernel": subject.place_of(kernel), **sides})
 
 
-def _subject(result: Any) -> Subject:
+def _subject(result: Any) -> Explorable:
     record = getattr(result, "record", None)
     if isinstance(record, CompilationRecord):
-        from toolkit.widgets.compilations import CompilationSubject
+        from toolkit.widgets.compilations import ExplorableCompilation
 
-        return CompilationSubject(result)
+        return ExplorableCompilation(result)
     if isinstance(record, (TuningRecord, SweepRecord)):
-        from toolkit.widgets.tunings import TuningSubject
+        from toolkit.widgets.tunings import ExplorableTuning
 
-        return TuningSubject(result, result.tunings if isinstance(record, SweepRecord) else {"": result})
+        return ExplorableTuning(result, result.tunings if isinstance(record, SweepRecord) else {"": result})
     raise ToolkitError(
         f"explore takes what tk.inspect or tk.tune returns, or the path of its file, not a {type(result).__name__}. "
         "To open on one kernel: tk.explore(c, kernel=name)."

@@ -8,7 +8,7 @@ from importlib import resources
 
 from markupsafe import Markup
 
-from toolkit.widgets.subject import Subject, View, answers
+from toolkit.widgets.explorable import Explorable, View, answers
 
 # They share one scope, in this order, so that nothing has to be bundled.
 _SCRIPTS = ("dom", "listing", "fusion", "compilation", "chart", "trials", "tuning", "shell")
@@ -42,7 +42,7 @@ def script(host: str) -> str:
     return "\n".join(asset(f"{name}.js") for name in (*_SCRIPTS, f"in_{host}"))
 
 
-def html(subject: Subject, view: View, sass: bool = True) -> str:
+def html(subject: Explorable, view: View, sass: bool = True) -> str:
     """A page that loads nothing. Each answer is compressed alone, so that opening it unpacks only the first screen."""
     packed = {question: _pack(answers(subject, [question])[question]) for question in subject.everything(sass)}
     code = script("file")

@@ -10,7 +10,7 @@ from toolkit.errors import ToolkitError
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning, SweepRecord, Trial
 from toolkit.views import stages, sweep
 from toolkit.views import tuning as views
-from toolkit.widgets.subject import View, find_kernel
+from toolkit.widgets.explorable import View, find_kernel
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Entry:
         return k.winning_source if k.winner and k.winner.variant == variant else k.variant_sources.get(variant, "")
 
 
-class TuningSubject:
+class ExplorableTuning:
     kind = "tuning"
 
     def __init__(self, result: Any, tunings: Mapping[str, Tuning]) -> None:
@@ -57,7 +57,7 @@ class TuningSubject:
         self._entries = [_Entry(shape, t, k) for shape, t in tunings.items() for k in t.kernels if k.trials]
         if not self._entries:
             raise ToolkitError("This tuning has no trials, so there is nothing to explore. Show it to see why.")
-        self._assembly: dict[tuple[int, int, str], list[stages.Row]] = {}
+        self._assembly: dict[tuple[int, int, str], list[stages.StageRow]] = {}
 
     def title(self) -> str:
         record = self.result.record
@@ -105,7 +105,7 @@ class TuningSubject:
     def _about(self, place: int) -> list[str]:
         return [f"kernel/{place}", *(f"source/{place}/{at}" for at in range(len(self._entries[place].variants)))]
 
-    def _rows(self, place: int, trial: int, stage: str) -> list[stages.Row]:
+    def _rows(self, place: int, trial: int, stage: str) -> list[stages.StageRow]:
         if (place, trial, stage) not in self._assembly:
             entry = self._entries[place]
             text = _assemble(entry, entry.kernel.trials[trial], stage)

@@ -17,10 +17,8 @@ from toolkit.records.kernel import Origin
 # Newer versions keep a second table of lowerings, which they look in first.
 _OVERRIDES: dict[Any, Any] = vars(lowering).get("user_lowerings", {})
 # These classes of extern kernel call nothing, or launch a kernel that has a record of its own.
-_UNPACKING = ("MultiOutput", "AssertScalar", "Dynamic")
 _CONTROL_FLOW = ("Conditional", "Switch", "WhileLoop", "InvokeSubgraph")
-_HAND_WRITTEN = ("UserDefinedTritonKernel", "TMADescriptor")
-_NO_CALLS = (*_UNPACKING, *_CONTROL_FLOW, *_HAND_WRITTEN)
+_NO_CALLS = ("MultiOutput", "AssertScalar", "Dynamic", *_CONTROL_FLOW, "UserDefinedTritonKernel", "TMADescriptor")
 
 
 def is_call(node: Any) -> bool:

@@ -18,13 +18,13 @@ class Signatures:
     """Keeps what `config_of` was given, under what it returned, which ends up in the kernel's `triton_meta`."""
 
     def __init__(self, patches: Patches) -> None:
-        self.seen: dict[int, tuple[Any, list[Any], Any]] = {}
+        self.seen: dict[int, tuple[Any, list[Any]]] = {}
         for module in (triton, triton_combo_kernel, select_algorithm, wrapper):
             patches.around(module, "config_of")(self._keep)
 
     def _keep(self, original: Any, args: list[Any], **options: Any) -> Any:
         hints = original(args, **options)
-        self.seen[id(hints)] = hints, list(args), options.get("indices")
+        self.seen[id(hints)] = hints, list(args)
         return hints
 
     def declare(self, kernel: KernelDraft, triton_meta: dict[str, Any], graph: GraphDraft) -> None:

@@ -8,7 +8,7 @@ from toolkit.errors import ToolkitError
 View = Mapping[str, Any]
 
 
-class Subject(Protocol):
+class Explorable(Protocol):
     """A question is a path such as "stage/3/ptx", and its answer is JSON. `view` is where the reader has got to."""
 
     kind: str
@@ -36,7 +36,7 @@ class Subject(Protocol):
         """Change the result, and return where the reader should now be."""
 
 
-def answers(subject: Subject, questions: Iterable[str]) -> dict[str, Any]:
+def answers(subject: Explorable, questions: Iterable[str]) -> dict[str, Any]:
     """A question that fails has its reason as the answer, so that the rest of the explorer works."""
     found = {}
     for question in questions:
