@@ -92,7 +92,7 @@ def totals(c: CompilationRecord) -> str:
     return ", ".join(parts)
 
 
-def _kernel_table(c: CompilationRecord) -> list[layout.Part]:
+def _kernel_table(c: CompilationRecord) -> list[layout.Fragment]:
     ranked = sorted(enumerate(c.kernels), key=lambda pair: -pair[1].bytes_moved * len(pair[1].launches))
     shown = ranked[:MOST_KERNELS] if len(ranked) > MOST_KERNELS else list(enumerate(c.kernels))
     rows = []
@@ -154,8 +154,8 @@ def _compilation(c: CompilationRecord) -> layout.Layout:
         layout.paragraph(totals(c)),
         *(_kernel_table(c) if c.kernels else ()),
         *map(layout.verbatim, failures),
-        *(layout.Part(repr(finding), _finding_html(finding)) for finding in findings),
-        layout.Part("\n".join(notes), markup.note(" ".join([*notes, versions]))),
+        *(layout.Fragment(repr(finding), _finding_html(finding)) for finding in findings),
+        layout.Fragment("\n".join(notes), markup.note(" ".join([*notes, versions]))),
     ]
 
 

@@ -7,30 +7,30 @@ from toolkit.records import display
 from toolkit.views import markup, plain
 
 
-class Part(NamedTuple):
+class Fragment(NamedTuple):
     """A piece of a result, in both forms. An empty form is left out."""
 
     text: str
     html: object
 
 
-Layout = tuple[str, list[Part]]
+Layout = tuple[str, list[Fragment]]
 
 
-def paragraph(text: str) -> Part:
-    return Part(text, markup.tag("p", text))
+def paragraph(text: str) -> Fragment:
+    return Fragment(text, markup.tag("p", text))
 
 
-def note(text: str) -> Part:
-    return Part(text, markup.note(text) if text else None)
+def note(text: str) -> Fragment:
+    return Fragment(text, markup.note(text) if text else None)
 
 
-def verbatim(text: str) -> Part:
-    return Part(text, markup.pre(text))
+def verbatim(text: str) -> Fragment:
+    return Fragment(text, markup.pre(text))
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Part:
-    return Part(plain.table(header, rows), markup.table(header, rows))
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Fragment:
+    return Fragment(plain.table(header, rows), markup.table(header, rows))
 
 
 def register(view: Callable[[Any], Layout]) -> None:

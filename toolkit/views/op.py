@@ -15,7 +15,7 @@ def _listing(listing: OpListing) -> layout.Layout:
     return schema, [layout.note(heading), layout.verbatim(listing.problem or "\n".join(listing.loops))]
 
 
-def _swaps(report: SubstitutionReport) -> list[layout.Part]:
+def _swaps(report: SubstitutionReport) -> list[layout.Fragment]:
     rows = [(swap.pattern, swap.replacement, swap.matches if report.has_run else None) for swap in report.swaps]
     notes = [swap.problem for swap in report.swaps] if report.has_run else ["Patterns are matched at the first call."]
     return [layout.table(("pattern", "replacement", "matches"), rows), *map(layout.note, filter(None, notes))]

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import autotuner, jit
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.inductor.watching import handwritten
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton.interpreter import binding
 
@@ -29,7 +28,7 @@ def on_launch(patches: Patches, hook: Callable[[Any, tuple[Any, ...]], None]) ->
     """On a fake GPU: `kernel.run(*args)` becomes `hook(kernel, args)`."""
 
     def run(kernel: Any, *args: Any, stream: Any = None, **named: Any) -> None:
-        with _disable_current_modes(), handwritten.naming_fp64_arguments(kernel):
+        with _disable_current_modes():
             hook(kernel, args)
 
     patches.set(triton_heuristics.CachingAutotuner, run=run)

@@ -144,8 +144,8 @@ class KernelWatcher:
                         kernel.accesses.append((_cpp_access(argument, direction, dep), None, None))
 
 
-def _cpp_access(argument: str, direction: Any, dep: Any) -> Access:
-    kind = "atomic" if dep.mode and direction == "store" else direction
+def _cpp_access(argument: str, direction: str, dep: Any) -> Access:
+    kind: Any = "atomic" if dep.mode and direction == "store" else direction
     ranges, touched = {str(name): str(size) for name, size in dep.ranges.items()}, sizes.dependency_bytes(dep)
     return Access(argument, kind, expression=str(dep.index), ranges=ranges, indirect=dep.is_indirect(), bytes=touched)
 

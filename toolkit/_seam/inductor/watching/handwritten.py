@@ -2,8 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from triton.runtime import autotuner, jit
 
 from toolkit._seam.patching import Patches
 from toolkit._seam.triton.jit import Specialisation, refuse_gluon, specialise
-from toolkit.errors import ToolkitError, fp64_cause
 
 
 def watch_launches(patches: Patches, runs_kernels: bool, report: Callable[..., None]) -> None:
@@ -72,18 +70,6 @@ def module_parts(name: str) -> tuple[str, dict[str, Any], str]:
 def source_with_helpers(function: Any) -> str:
     text = f"@triton.jit\n{wrapper.user_defined_triton_kernel_transitive_closure_source_code(function)}"
     return re.sub(r"(?m)^@triton\.jit$", "@gluon.jit", text) if function.is_gluon() else text
-
-
-@contextmanager
-def naming_fp64_arguments(kernel: Any) -> Iterator[None]:
-    """Around a launch by Inductor's wrapper: add the likely cause to a hand-written kernel's error about fp64."""
-    try:
-        yield
-    except ToolkitError as error:
-        floats = [name for name, kind in kernel.triton_meta["signature"].items() if kind == "fp64"]
-        if floats and kernel.custom_kernel and re.search(r"\b(fp?|float)64\b", str(error)):
-            error.args = (f"{error}\n{fp64_cause(floats)}",)
-        raise
 
 
 def refuse_gluon_in_graphs(patches: Patches) -> None:
