@@ -40,7 +40,7 @@ BF16 = torch.bfloat16
         ({"like": "h100", "sms": 114}, "sm_90a", 114),
     ],
 )
-def test_each_nvidia_card(target, architecture, sms):
+def test_each_nvidia_gpu(target, architecture, sms):
     (k,) = tk.inspect(lambda x: x + 1, meta(4096), target=target).kernels
     assert f".target {architecture}\n" in k.ptx and f"multi_processor_count={sms}," in k.module
 
@@ -176,7 +176,7 @@ def test_bad_input_gets_a_short_error(call, message):
 
 
 @pytest.mark.parametrize(
-    ("card", "registers", "shared", "warps", "expected"),
+    ("gpu", "registers", "shared", "warps", "expected"),
     [
         ("h100", 32, 0, 4, (16, "warps")),
         ("h100", 33, 0, 4, (12, "registers")),
@@ -188,8 +188,8 @@ def test_bad_input_gets_a_short_error(call, message):
         ("mi300x", 128, 0, 4, (4, "registers")),
     ],
 )
-def test_occupancy(card, registers, shared, warps, expected):
-    found = TARGETS[card].occupancy(registers, shared, warps)
+def test_occupancy(gpu, registers, shared, warps, expected):
+    found = TARGETS[gpu].occupancy(registers, shared, warps)
     assert (found.blocks, found.limited_by) == expected
 
 

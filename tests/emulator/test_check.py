@@ -273,7 +273,7 @@ def test_bad_input_is_refused(args, options, says):
 
 
 @pytest.mark.gpu
-def test_on_a_card_the_hardwares_own_error_shows():
+def test_on_a_gpu_the_hardwares_own_error_shows():
     x = torch.linspace(-4, 4, 600, device="cuda").view(6, 100)
     report = tk.check(tanh_approx, x, vary=["dtypes", "layouts", "dynamic", "fused", "gradients"]).assert_ok()
     assert not report.record.emulated and report.record.card == torch.cuda.get_device_name()

@@ -234,7 +234,7 @@ def test_bad_input_is_refused(args, options, says):
 
 
 @pytest.mark.gpu
-def test_the_card_gives_what_the_emulator_gives():
+def test_the_gpu_gives_what_the_emulator_gives():
     def fn(x, y):
         scaled = (x * y * 200).to(torch.float8_e4m3fn).float()
         return scaled, (x * y).bfloat16(), x.argmax(1), x.softmax(1), (x * 1e9).int()

@@ -63,7 +63,7 @@ def test_float32_functions_are_correctly_rounded(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("part", range(4))
-def test_the_card_agrees(part, tmp_path):
+def test_the_gpu_agrees(part, tmp_path):
     lines, tensors, results = [], [], {}
     for symbol, kinds, result in entries()[part::4]:
         names = [f"p{len(tensors) + k}" for k in range(len(kinds) + 1)]
@@ -88,8 +88,8 @@ def test_the_card_agrees(part, tmp_path):
     )
     spec = importlib.util.spec_from_file_location("every", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    on_card = [tensor.cuda() for tensor in tensors]
-    module.every[(1,)](*on_card, num_warps=1)
+    on_gpu = [tensor.cuda() for tensor in tensors]
+    module.every[(1,)](*on_gpu, num_warps=1)
     run_jit(module.every, (1,), *tensors)
 
     def differences(symbol, ours, theirs):
@@ -100,5 +100,5 @@ def test_the_card_agrees(part, tmp_path):
             wrong &= ~(theirs.isnan() & (ours == 0))
         return [(symbol, i, ours[i].item(), theirs[i].item()) for i in wrong.nonzero().flatten().tolist()]
 
-    found = [each for symbol, k in results.items() for each in differences(symbol, tensors[k], on_card[k].cpu())]
+    found = [each for symbol, k in results.items() for each in differences(symbol, tensors[k], on_gpu[k].cpu())]
     assert not found, str(found)

@@ -44,7 +44,7 @@ def test_the_recording_has_every_form_that_an_h100_runs():
 
 
 @pytest.mark.parametrize("opcode", [*sorted(FAMILIES), "program"])
-def test_the_evaluator_agrees_with_the_card(opcode):
+def test_the_evaluator_agrees_with_the_gpu(opcode):
     cases = {case: data for case, data in recording().items() if re.split(r"\W", case.name)[0] == opcode}
     assert cases
     faults = []
@@ -63,13 +63,13 @@ def beyond_the_bound(case, inputs, recorded):
     """The GPU must lie between the evaluator's two extremes, and agree on NaN, infinity and the sign of zero."""
     kind = case.inputs[0]
     with np.errstate(all="ignore"):
-        card, x = halves(recorded[0], kind), halves(unsigned(inputs[0]), kind)
+        gpu, x = halves(recorded[0], kind), halves(unsigned(inputs[0]), kind)
         low, exact, high = (halves(evaluated(case, inputs, skew=skew)[0], kind) for skew in (-1, 0, 1))
-    fine = ((low <= card) & (card <= high)) | (np.isnan(card) & np.isnan(exact))
-    fine &= (x != 0) | np.isnan(exact) | (np.signbit(card) == np.signbit(exact))
+    fine = ((low <= gpu) & (gpu <= high)) | (np.isnan(gpu) & np.isnan(exact))
+    fine &= (x != 0) | np.isnan(exact) | (np.signbit(gpu) == np.signbit(exact))
     if not fine.all():
         i = np.flatnonzero(~fine)[0]
-        yield f"{case.name} at {x[i]!r}: {card[i]!r} is not in [{low[i]!r}, {high[i]!r}] ({(~fine).sum()} are not)"
+        yield f"{case.name} at {x[i]!r}: {gpu[i]!r} is not in [{low[i]!r}, {high[i]!r}] ({(~fine).sum()} are not)"
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from toolkit import machine
-from toolkit._seam import tensors as trees
+from toolkit._seam.tensors import dense_tensors, map_tensors
 from toolkit.compiler.call import Call, gradient_leaves, tensors_with_state
 from toolkit.compiler.plan import Plan
 from toolkit.emulator import state
 from toolkit.emulator.errors import EmulationError
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.memory import storage_bytes
 from toolkit.processes import transport
 from toolkit.records.target import Target, lookup
 
@@ -108,7 +109,7 @@ class _Emulation:
             raise ToolkitError("Meta tensors have no values to compute with. Pass real ones, or use tk.inspect.")
         values = (fn := split(call.fn)[0]), call.args, call.kwargs, _captured(fn)
         self.reachable = state.reachable(*values)
-        found = [*tensors_with_state(*values), *trees.dense_tensors(self.reachable)]
+        found = [*tensors_with_state(*values), *dense_tensors(self.reachable)]
         self.known = {id(t): t for t in found if t.layout == torch.strided and not t.is_meta}
         self.random_state = torch.get_rng_state()
         self.autocast = {
@@ -127,16 +128,14 @@ class _Emulation:
                     "The function changes an argument that has a gradient history, which tk.emulate cannot update. "
                     "Change a clone of it inside the function, and return that."
                 )
-            self.overwritten[key] = transport.raw_bytes(self.known[key]).to("cpu", copy=True)
+            self.overwritten[key] = _memory_of(self.known[key]).to("cpu", copy=True)
         for key, data in outcome.changed.items():
-            transport.raw_bytes(self.known[key]).copy_(data)
+            _memory_of(self.known[key]).copy_(data)
             torch.autograd.graph.increment_version(self.known[key])
         for key, gradient in outcome.accumulated.items():
             self.known[key].grad = gradient.to(self.known[key].device)
         if backward:
-            pairs = [
-                (t, grad.to(t.device)) for t, grad in zip(leaves, outcome.gradients, strict=True) if grad is not None
-            ]
+            pairs = [(t, g.to(t.device)) for t, g in zip(leaves, outcome.gradients, strict=True) if g is not None]
             torch.autograd.backward([t for t, _ in pairs], [grad for _, grad in pairs])
         outputs = list(_Emulated.apply(self, *leaves) if leaves and not backward else outcome.outputs)
         for position, key in outcome.passed_through.items():
@@ -174,27 +173,27 @@ class _Emulation:
             launched.append(launch.name)
             launching.execute(launch, self.bounds)
 
-        def work(compiled: Any) -> bytes:
+        def work(compiled: Any) -> transport.Packed:
             outcome = self._work(compiled, seeds)
             if not launched and any(t.numel() for t in outcome.outputs):
                 warnings.warn("The function launches no Triton kernel, so nothing was emulated.", ToolkitWarning, 1)
             self.configs.verify(more_to_come=seeds is None and bool(outcome.leaves))
-            return transport.dumps(outcome)
+            return transport.pack(outcome)
 
         def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
             run(binding.of_generated(kernel, self.configs.of(kernel), args))
 
-        return transport.loads(compile(self.call, self.plan, FakeGpu(self.target), [Launches(on_launch, run)], work))
+        return compile(self.call, self.plan, FakeGpu(self.target), [Launches(on_launch, run)], work).unpack()
 
     def _work(self, compiled: Any, seeds: Sequence[Tensor | None] | bool | None) -> _Outcome:
         torch.set_rng_state(self.random_state)
         for key, data in self.overwritten.items():
-            transport.raw_bytes(self.known[key]).copy_(data)
-        before = {key: transport.raw_bytes(t.detach()).clone() for key, t in self.known.items()}
+            _memory_of(self.known[key]).copy_(data)
+        before = {key: _memory_of(t).clone() for key, t in self.known.items()}
         grads = {key: None if t.grad is None else t.grad.clone() for key, t in self.known.items() if t.is_leaf}
         stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
-        def cut(tensor: Tensor) -> Tensor:
+        def without_history(tensor: Tensor) -> Tensor:
             """The parent differentiates through what made an argument, so the child must not."""
             if tensor.grad_fn is not None and id(tensor) not in stand_ins:
                 stand_ins[id(tensor)] = (leaf := tensor.detach().requires_grad_()), _Alias.apply(leaf)
@@ -204,7 +203,7 @@ class _Emulation:
             for kind, (dtype, enabled) in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(state.warning_of_lost_attributes(self.reachable))
-            args, kwargs = trees.map_tensors(cut, (self.call.args, self.call.kwargs))
+            args, kwargs = map_tensors(without_history, (self.call.args, self.call.kwargs))
             result = compiled(*args, **kwargs)
         skeleton, outputs = transport.split(result)
         ends = [t.grad_fn is not None and id(t) not in self.known for t in outputs]
@@ -217,8 +216,8 @@ class _Emulation:
             given = [torch.ones_like(t) for t in outputs] if isinstance(seeds, bool) else seeds
             pairs = [(t, seed) for t, seed, end in zip(outputs, given, ends, strict=True) if end and seed is not None]
             gradients += torch.autograd.grad([t for t, _ in pairs], leaves, [s for _, s in pairs], allow_unused=True)
-        after = {key: transport.raw_bytes(t) for key, t in self.known.items()}
-        left = ((key, self.known[key].grad) for key in grads)
+        after = {key: _memory_of(t) for key, t in self.known.items()}
+        left = {key: grad for key in grads if (grad := self.known[key].grad) is not None}
         return _Outcome(
             skeleton,
             outputs,
@@ -227,11 +226,7 @@ class _Emulation:
             [origins.get(id(leaf), id(leaf)) for leaf in leaves],
             gradients,
             {key: data for key, data in after.items() if not torch.equal(data, before[key])},
-            {
-                key: new
-                for key, new in left
-                if new is not None and not ((old := grads[key]) is not None and old.equal(new))
-            },
+            {key: new for key, new in left.items() if (old := grads[key]) is None or not old.equal(new)},
             torch.get_rng_state(),
         )
 
@@ -252,9 +247,12 @@ class _Emulated(torch.autograd.Function):
 
 
 def _digest(tensors: Sequence[Tensor]) -> list[int]:
-    return [
-        hash(transport.raw_bytes(t.clone(memory_format=torch.contiguous_format)).numpy().tobytes()) for t in tensors
-    ]
+    return [hash(storage_bytes(t.clone(memory_format=torch.contiguous_format)).numpy().tobytes()) for t in tensors]
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    """The bytes of a tensor's storage, or of a DTensor's shard. Any op makes a child fetch a GPU tensor's values."""
+    return storage_bytes(next(dense_tensors([tensor.detach()]), tensor))
 
 
 def _captured(fn: Any) -> list[Any]:

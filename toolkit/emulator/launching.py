@@ -1,5 +1,6 @@
 """Run one Triton kernel on CPU tensors, in this process. Nothing is patched, and no access leaves its tensor."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,8 +59,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
     for name, tensor in tensors.items():
         if tensor.device.type != "cpu":
             raise EmulationError(f"The argument {name} of {launch.name} is on {tensor.device}. Emulate on CPU tensors.")
-    if not all(0 <= size <= limit for size, limit in zip(launch.grid, MAX_GRID, strict=True)):
-        raise EmulationError(f"The grid {launch.grid} of {launch.name} is past a GPU's limit of {MAX_GRID}.")
+    grid = _checked_grid(launch)
     stray_loads: dict[Any, str] = {}  # the first at each line
     running: dict[int, Callable[[], tuple[ProgramId, walker.Place]]] = {}  # each worker has a thread of its own
 
@@ -72,7 +72,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
     operations = {**OPERATIONS, "inline_asm": (numerics or Numerics()).inline_asm}
 
     def worker(programs: Iterator[ProgramId]) -> None:
-        builder, changes = ProgramBuilder(operations, memory, launch.grid, launch.arch), -1
+        builder, changes = ProgramBuilder(operations, memory, grid, launch.arch), -1
 
         def stalled(now: list[Any], before: list[Any]) -> None:
             nonlocal changes
@@ -82,7 +82,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
             changes = memory.changes
 
         def walk() -> None:
-            _check_alignment(launch)
+            _check_arguments(launch)
             thread.call(launch.function, binding.arguments(launch, thread))
 
         tape = Tape(builder, lambda: thread.place)
@@ -96,7 +96,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
                 except Exception as error:
                     raise _located(error, launch, program, tape.replaying_at or thread.place) from None
 
-    scheduler = Scheduler(launch.grid, worker)
+    scheduler = Scheduler(grid, worker)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the front end's deprecation notices, once for every walk
@@ -106,11 +106,29 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
             warnings.warn(message, ToolkitWarning, stacklevel=3)
 
 
-def _check_alignment(launch: binding.BoundLaunch) -> None:
-    for name in launch.multiples_of_16:
-        value = launch.values[name]
-        if (address_of(value) if isinstance(value, torch.Tensor) else value if isinstance(value, int) else 0) % 16:
-            what = "the address of " * isinstance(value, torch.Tensor)
+def _checked_grid(launch: binding.BoundLaunch) -> ProgramId:
+    sizes = launch.grid
+    if not (isinstance(sizes, (tuple, list)) and 1 <= len(sizes) <= 3 and all(hasattr(n, "__index__") for n in sizes)):
+        raise ToolkitError(f"The grid of {launch.name} is {sizes!r:.60}. Give a tuple of one to three integers.")
+    x, y, z = grid = (*map(int, sizes), 1, 1)[:3]
+    if not all(0 <= size <= limit for size, limit in zip(grid, MAX_GRID, strict=True)):
+        raise EmulationError(f"The grid {grid} of {launch.name} is past a GPU's limit of {MAX_GRID}.")
+    return x, y, z
+
+
+def _check_arguments(launch: binding.BoundLaunch) -> None:
+    for name, value in launch.values.items():
+        kind, is_tensor = str(launch.types.get(name)), isinstance(value, torch.Tensor)
+        if kind.startswith("*") and isinstance(value, (int, float)):
+            raise Fault(f"the argument {name} should be a tensor, but is {value!r}")
+        if value is not None and (integer := re.fullmatch(r"([iu])(8|16|32|64)", kind)):
+            number, signed = value.item() if is_tensor else value, integer[1] == "i"
+            if abs(number + 0.5) > 2 ** (int(integer[2]) - signed):
+                dtype = f"{'int' if signed else 'uint'}{integer[2]}"
+                raise Fault(f"the argument {name} is {number}, which does not fit its type {dtype}")
+        promised = name in launch.multiples_of_16 and (is_tensor or isinstance(value, int))
+        if promised and (address_of(value) if is_tensor else value) % 16:
+            what = "the address of " * is_tensor
             raise Fault(f"the kernel was generated on the promise that {what}{name} is a multiple of 16, and it is not")
 
 

@@ -35,11 +35,41 @@ _GROWTH = 1.5
 APPROXIMATION_ERROR = 1e-3
 # Each kernel has been checked closely by itself. Rounding differences grow through a deep model, so this is wide.
 WHOLE_FUNCTION_DIFFERENCE = 0.1
+# Below this scale, which is the root mean square of a result, its atol shrinks.
+SMALL_SCALE = 0.01
+# One element in this many may fall on the other side of a jump. More than that means another rule for ties.
+ELEMENTS_PER_JUMP = 4096
+# How much further a sum of many terms may move than the rounding of its inputs explains.
+SUM_GROWTH = 16
+# How closely a gradient must agree with finite differences, and those of two step sizes with each other.
+SLOPE_RTOL, SLOPE_ATOL, SLOPE_SPREAD = 5e-3, 1e-6, 5e-2
 
 
 def tolerances(dtype: torch.dtype) -> Tolerances:
     """Integers must be equal. An 8-bit float must equal its reference, and may differ by a step between configs."""
     return _TOLERANCES.get(dtype, Tolerances(0.0, 0.0, torch.finfo(dtype).eps if dtype.is_floating_point else 0.0))
+
+
+def scaled_atol(dtype: torch.dtype, rtol: float, atol: float, scale: float, noise: float) -> float:
+    """At most `atol`, for a result of this scale whose reference has rounding errors of about `noise`."""
+    # Where the right value is zero, what is left of it says nothing.
+    if not (dtype.is_floating_point or dtype.is_complex) or scale <= 4 * noise:
+        return atol
+    info = torch.finfo(dtype)
+    # float16 has coarse subnormals, and kernels may flush those of float32 and bfloat16.
+    underflow = max(2 * info.eps * info.smallest_normal, min(info.smallest_normal, torch.finfo(torch.float32).tiny))
+    share = min(max(atol / SMALL_SCALE, rtol), 0.25)
+    return min(atol, max(share * scale, 4 * noise, underflow))
+
+
+def allowed_for_rounding(error: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+    """From the reference's own error at each element. Where that is large, float64 means something else to it."""
+    return 2 * torch.where(error < (size + size.mean()) / 16, error, 0.0)
+
+
+def input_rounding(dtype: torch.dtype) -> float:
+    """The relative change of an input that stands for a kernel's rounding errors."""
+    return {1: 0, 2: 1}.get(dtype.itemsize, 2) * torch.finfo(dtype).eps
 
 
 def allowed_between_configs(dtype: torch.dtype, relative: float, typical: float, noise: float) -> float:

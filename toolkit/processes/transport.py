@@ -14,19 +14,36 @@ import torch
 from toolkit.memory import storage_bytes
 
 
-class Parcel(NamedTuple):
-    """Tensors as views of byte arrays."""
+class Packed(NamedTuple):
+    """An object that plain pickling keeps whole: its `split` skeleton, and its tensors as views of byte arrays."""
 
+    skeleton: bytes
     storages: list[np.ndarray]
     views: list[tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]]
 
-    def open(self, device: str = "cpu") -> list[torch.Tensor]:
+    def unpack(self, storages: Sequence[torch.Tensor] = ()) -> Any:
+        """The object, on a new copy of its memory or on the copy in `storages`, which may be on a GPU."""
         # torch's own allocations are aligned as a GPU's are, and NumPy's are not.
-        storages = [torch.from_numpy(data).to(device, copy=True).untyped_storage() for data in self.storages]
-        return [
-            torch.empty(0, dtype=dtype, device=device).set_(storages[number], *layout)
+        storages = storages or [torch.from_numpy(data).clone() for data in self.storages]
+        tensors = [
+            storages[number].new_empty(0, dtype=dtype).set_(storages[number].untyped_storage(), *layout)
             for number, dtype, *layout in self.views
         ]
+        return join(self.skeleton, tensors)
+
+
+def pack(value: Any) -> Packed:
+    """The result shares the memory of CPU tensors."""
+    skeleton, tensors = split(value)
+    packed, numbers = Packed(skeleton, [], []), dict[tuple[int, int], int]()
+    for tensor in [t.detach().resolve_conj().resolve_neg() for t in tensors]:
+        key = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+        if key not in numbers:
+            numbers[key] = len(packed.storages)
+            packed.storages.append(storage_bytes(tensor).cpu().numpy())
+        layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        packed.views.append((numbers[key], tensor.dtype, *layout))
+    return packed
 
 
 def _is_dtensor(item: Any) -> bool:
@@ -38,26 +55,6 @@ def _as_shard(item: Any) -> Any:
     """A DTensor travels as its shard. Taking it apart and putting it together both keep its gradient."""
     rebuild = functools.partial(type(item).from_local, shape=item.shape, stride=item.stride())
     return rebuild, (item.to_local(), item.device_mesh, item.placements)
-
-
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole storage of a tensor, shared with it. For a DTensor, that of this rank's shard."""
-    if _is_dtensor(tensor):
-        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
-    return storage_bytes(tensor)
-
-
-def wrap(tensors: Sequence[torch.Tensor]) -> Parcel:
-    """A parcel that shares the memory of CPU tensors."""
-    parcel, numbers = Parcel([], []), dict[tuple[int, int], int]()
-    for tensor in [t.detach().resolve_conj().resolve_neg() for t in tensors]:
-        key = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
-        if key not in numbers:
-            numbers[key] = len(parcel.storages)
-            parcel.storages.append(raw_bytes(tensor).cpu().numpy())
-        layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        parcel.views.append((numbers[key], tensor.dtype, *layout))
-    return parcel
 
 
 def split(value: Any) -> tuple[bytes, list[torch.Tensor]]:
@@ -87,16 +84,5 @@ def split(value: Any) -> tuple[bytes, list[torch.Tensor]]:
 
 def join(skeleton: bytes, tensors: Sequence[torch.Tensor]) -> Any:
     """The inverse of `split`, for data from one of our own processes."""
-    return type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, i: tensors[i]})(
-        io.BytesIO(skeleton)
-    ).load()
-
-
-def dumps(value: Any) -> bytes:
-    skeleton, tensors = split(value)
-    return pickle.dumps((skeleton, wrap(tensors)))
-
-
-def loads(data: bytes, device: str = "cpu") -> Any:
-    skeleton, parcel = pickle.loads(data)
-    return join(skeleton, parcel.open(device))
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, number: tensors[number]})
+    return unpickler(io.BytesIO(skeleton)).load()

@@ -41,7 +41,7 @@ class GraphOutputs:
             for reserved, value in zip(deferred[2], self._compute(*deferred[:2]), strict=True):
                 if isinstance(reserved, Tensor) and 0 not in reserved.stride():
                     reserved.data.copy_(value)
-        expected = list(fx.node.map_arg(module.graph.output_node().args, lambda node: node.meta.get("val"))[0])
+        expected: Any = fx.node.map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("val"))
         unknown = any(free_unbacked_symbols(v) for v in expected if isinstance(v, (Tensor, torch.SymInt)))
         if self.needed() or deferred or (unknown and self.host.type != "meta"):
             return [_laid_out(*pair) for pair in zip(self._compute(module, inputs), expected, strict=True)]

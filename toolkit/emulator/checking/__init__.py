@@ -13,7 +13,7 @@ from toolkit.compiler.plan import Plan
 from toolkit.emulator.checking import examples as inputs
 from toolkit.emulator.checking import recipes
 from toolkit.emulator.checking.comparison import Limits
-from toolkit.emulator.checking.expectations import Subject
+from toolkit.emulator.checking.expectations import CheckedOp
 from toolkit.emulator.checking.report import CheckFailed, Report
 from toolkit.errors import ToolkitError
 from toolkit.records.check import FORMS
@@ -72,10 +72,10 @@ def check(
     gpu = machine.target_of() if on_gpu else default_target(op) if target is None else lookup(target)
     op = split(op)[0]  # a compiled function would be no reference for a compiled form
     limits = _limits(op, tolerance, slack)
-    example = _example(inputs.Call(examples, {**(kwargs or {}), **more}))
+    example = _example(inputs.Arguments(examples, {**(kwargs or {}), **more}))
     op = _on_cpu(op)
     reference = reference or getattr(op, "reference", None)
-    subject = Subject(op, _on_cpu(split(reference)[0]) if callable(reference) else op, example, seed, slack)
+    subject = CheckedOp(op, _on_cpu(split(reference)[0]) if callable(reference) else op, example, seed, slack)
     worker = GpuWorker() if on_gpu else None
     session = CheckSession(subject, limits, forms, gpu, worker, timeout_s, replace(plan, backend=None))
     with torch.inference_mode(False), torch.enable_grad():
@@ -102,7 +102,7 @@ def _limits(op: Any, tolerance: Any, slack: bool) -> Limits:
     return Limits((rtol, atol), "given", exactly_for=torch.float32, slack=slack)
 
 
-def _example(call: inputs.Call) -> inputs.Example:
+def _example(call: inputs.Arguments) -> inputs.ExampleInputs:
     if not call.tensors:
         raise ToolkitError("tk.check needs an example to vary. Pass the op's arguments after it: tk.check(op, x).")
     if any(tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested for tensor in call.tensors):
@@ -114,7 +114,7 @@ def _example(call: inputs.Call) -> inputs.Example:
         )
     with torch.inference_mode(False):
         copies = [inputs.copied(tensor) for tensor in call.tensors]
-    return inputs.Example(call.with_tensors(copies), any(tensor.requires_grad for tensor in call.tensors))
+    return inputs.ExampleInputs(call.with_tensors(copies), any(tensor.requires_grad for tensor in call.tensors))
 
 
 def _on_cpu(fn: Any) -> Any:

@@ -21,14 +21,14 @@ def each(
 ) -> list[T | ToolkitError]:
     """Each job's result or error. With no `where`, nothing is compiled."""
 
-    def packed(job: Callable[[], T]) -> bytes:
-        return transport.dumps(job())
+    def packed(job: Callable[[], T]) -> transport.Packed:
+        return transport.pack(job())
 
     if where is None:
         results = isolated_map(packed, jobs, workers=1, timeout_s=timeout_s, setup=hide_the_gpu)
     else:
         results = where.map([partial(packed, job) for job in jobs], timeout_s, setup)
-    return [_as_note(one, timeout_s) if isinstance(one, ToolkitError) else transport.loads(one) for one in results]
+    return [_as_note(one, timeout_s) if isinstance(one, ToolkitError) else one.unpack() for one in results]
 
 
 def _as_note(error: ToolkitError, timeout_s: float) -> ToolkitError:

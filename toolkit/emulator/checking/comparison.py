@@ -9,12 +9,11 @@ from torch import Tensor
 
 from toolkit.emulator.checking import scales
 from toolkit.emulator.checking.examples import dtype_name
-from toolkit.emulator.checking.trials import Expectation, Trial, Values
+from toolkit.emulator.checking.trials import CheckTrial, Expectation, Values
 from toolkit.numerics import closeness
 from toolkit.records.check import ErrorCurve, Tolerance, Verdict
 
 _BINS = 200
-_RARE = 4096  # one element in this many may fall on the other side of a jump; more is another rule for ties
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,8 @@ def errors(actual: Tensor, expected: Expectation, limits: Limits) -> Errors:
     """Element by element. An integer's ULP is 1."""
     tolerance, dtype = limits.of(actual.dtype), actual.dtype
     got, exact, native = _wide(actual), _wide(expected.exact), _wide(expected.native)
-    atol = scales.atol(expected, tolerance)
+    scale = max(scales.scale_of(expected.exact), expected.least_scale)
+    atol = closeness.scaled_atol(expected.dtype, tolerance.rtol, tolerance.atol, scale, expected.noise)
     allowed = atol + tolerance.rtol * exact.abs().nan_to_num(0, 0)
     if not (dtype.is_floating_point or dtype.is_complex):
         equal = (actual == expected.exact.to(dtype)) | (actual == expected.native.to(dtype))
@@ -71,12 +71,11 @@ def errors(actual: Tensor, expected: Expectation, limits: Limits) -> Errors:
     best = _distance(got, _wide(expected.exact.to(dtype))) == 0
     wrong = outside = ~best & (gap > allowed)
     if limits.slack:
-        rounding = _distance(native, exact)  # where it is large, float64 means something else to the reference
-        excess = 2 * torch.where(rounding < (size + size.mean()) / 16, rounding, 0.0)
+        excess = closeness.allowed_for_rounding(_distance(native, exact), size)
         slope, jump = expected.slack or (0.0, 0.0)
         best |= _distance(got, native) <= allowed
         wrong = ~best & (gap > allowed + excess + slope)
-        if wrong.sum() * _RARE <= wrong.numel():
+        if wrong.sum() * closeness.ELEMENTS_PER_JUMP <= wrong.numel():
             wrong &= gap > allowed + excess + slope + jump
     return Errors(torch.where(best & gap.isinf(), 0.0, gap / ulp), wrong, outside, allowed / ulp, atol)
 
@@ -86,7 +85,7 @@ class Judgement(NamedTuple):
     worst: Mapping[int, int] = {}  # the size of an axis -> where along it the worst element lies
 
 
-def judge(trial: Trial, values: Values, limits: Limits) -> Judgement:
+def judge(trial: CheckTrial, values: Values, limits: Limits) -> Judgement:
     """The first thing that is wrong, or the largest error."""
 
     def title(label: str) -> str:
@@ -127,10 +126,8 @@ def judge(trial: Trial, values: Values, limits: Limits) -> Judgement:
             if found.atol < limits.of(actual.dtype).atol:
                 share += f"; for a result this small, atol is {found.atol:.2g}"
             place = f" at {list(index)}" * bool(index)
-            first = (
-                f"{title(label)}{place} is {got}, not {wanted} ({share})",
-                dict(zip(actual.shape, index, strict=True)),
-            )
+            note = f"{title(label)}{place} is {got}, not {wanted} ({share})"
+            first = note, dict(zip(actual.shape, index, strict=True))
     if first is None:
         return Judgement(Verdict("ok", largest, excused=excused))
     return Judgement(Verdict("failed", largest, first[0], excused), first[1])
@@ -140,7 +137,7 @@ def _number(value: object) -> str:
     return f"{value:.7g}" if isinstance(value, (float, complex)) else str(value)
 
 
-def curve(trial: Trial, values: Values, skewed: list[Values], limits: Limits) -> ErrorCurve | None:
+def curve(trial: CheckTrial, values: Values, skewed: list[Values], limits: Limits) -> ErrorCurve | None:
     """The first float output's error against the input of the same shape, or else against the reference's value."""
     label = next((label for label, value in values.items() if value.is_floating_point() and value.numel()), None)
     if label not in trial.expected or label is None or values[label].shape != trial.expected[label].exact.shape:

@@ -1,4 +1,4 @@
-"""An op that is its own reference would vouch for its own backward, so it is also held to finite differences."""
+"""An op that is its own reference would pass with any backward, so it is also held to finite differences."""
 
 import math
 from collections.abc import Callable
@@ -9,23 +9,23 @@ import torch
 
 from toolkit.emulator.checking import trials
 from toolkit.emulator.checking.examples import plain
-from toolkit.emulator.checking.trials import Trial
+from toolkit.emulator.checking.trials import CheckTrial
+from toolkit.numerics import closeness
 
 _STEPS = (1e-6, 1e-4, 1e-2)  # an op that narrows to float32 inside needs the longer ones
-_CLOSE = 5e-3
 
 
-def correct(trial: Trial, op: Callable[..., Any], wide: torch.dtype) -> None:
+def correct(trial: CheckTrial, op: Callable[..., Any], wide: torch.dtype) -> None:
     """Where differences contradict the op's gradient at every step size, they replace it as what is expected."""
     call = plain(trial.call, lambda tensor: tensor.to(wide))
-    centre = trials.outputs_of(plain(call).of(op))
+    centre = trials.outputs_of(plain(call).pass_to(op))
 
     def slope(i: int, position: int, step: float) -> float:
         step *= max(abs(float(call.tensors[i].view(-1)[position])), 0.01)
         moved = plain(call)
         moved.tensors[i].view(-1)[position] += step
         total = 0.0
-        for after, before, seed in zip(trials.outputs_of(moved.of(op)), centre, trial.seeds, strict=True):
+        for after, before, seed in zip(trials.outputs_of(moved.pass_to(op)), centre, trial.seeds, strict=True):
             if after.shape != before.shape:
                 return math.nan
             if seed is not None:  # an infinity that stays as it was does not count
@@ -37,8 +37,8 @@ def correct(trial: Trial, op: Callable[..., Any], wide: torch.dtype) -> None:
             continue
         claimed, is_changed = expected.exact.double().flatten().clone(), False
         for position in torch.linspace(0, tensor.numel() - 1, 24).long().unique().tolist():
-            if (truth := _contradiction(partial(slope, i, position), float(claimed[position]))) is not None:
-                claimed[position], is_changed = truth, True
+            if (derivative := _contradiction(partial(slope, i, position), float(claimed[position]))) is not None:
+                claimed[position], is_changed = derivative, True
         if is_changed:
             corrected = claimed.view(tensor.shape)
             trial.expected[f"gradient {i}"] = expected._replace(exact=corrected, native=corrected)
@@ -51,13 +51,13 @@ def _contradiction(slope: Callable[[float], float], claimed: float) -> float | N
         right, left = slope(step), slope(-step)
         means.append((right + left) / 2)
         bends.append(abs(right - left))
-        if not math.isfinite(means[-1]) or abs(means[-1] - claimed) <= _CLOSE * abs(means[-1]):
+        if not math.isfinite(means[-1]) or abs(means[-1] - claimed) <= closeness.SLOPE_RTOL * abs(means[-1]):
             return None
-    found, doubt = means[1], abs(means[1] - means[2])
-    if min(bends[1:]) > _CLOSE * abs(found):
+    found, spread = means[1], abs(means[1] - means[2])
+    if min(bends[1:]) > closeness.SLOPE_RTOL * abs(found):
         return None  # a kink, where any of several gradients is right
-    if doubt > 5e-2 * abs(found) or abs(found - claimed) <= 2 * doubt:
+    if spread > closeness.SLOPE_SPREAD * abs(found) or abs(found - claimed) <= 2 * spread:
         return None  # a jump, or a result that is rounded coarsely
-    if not found and abs(claimed) <= 1e-6:
+    if not found and abs(claimed) <= closeness.SLOPE_ATOL:
         return None  # a slope too small to move the result
     return found

@@ -6,30 +6,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit._seam import tensors as trees
+from toolkit._seam.tensors import leaves, tensors_in, with_tensors
 
 Sizes = Mapping[int, int]  # a size in the example -> the size that takes its place; equal sizes change together
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in trees.leaves(self) if isinstance(leaf, Tensor)]
+        return tensors_in(self)
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
-        return trees.with_tensors(self, tensors)
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
+        return with_tensors(self, tensors)
 
-    def of(self, fn: Any) -> Any:
+    def pass_to(self, fn: Any) -> Any:
         return fn(*self.args, **self.kwargs)
 
 
-class Example:
+class ExampleInputs:
     """An int32 or int64 tensor counts as offsets if it ascends from 0, else as indices into any axis long enough."""
 
-    def __init__(self, call: Call, requires_grad: bool = False) -> None:
+    def __init__(self, call: Arguments, requires_grad: bool = False) -> None:
         self.call, self.tensors, self.requires_grad = call, call.tensors, requires_grad
         self.offsets = {i for i in range(len(self.tensors)) if _is_offsets(self.tensors, i)}
         plain = {size for i, tensor in enumerate(self.tensors) if i not in self.offsets for size in tensor.shape}
@@ -45,7 +45,7 @@ class Example:
             shapes.append([sizes[n - extra] + more if n - extra in sizes else n for n in tensor.shape])
         return shapes
 
-    def resized(self, sizes: Sizes, generator: torch.Generator, starts: Sizes | None = None) -> Call:
+    def resized(self, sizes: Sizes, generator: torch.Generator, starts: Sizes | None = None) -> Arguments:
         """Fresh values, or with `starts`, the example's own from those positions on."""
         tensors = []
         for i, (tensor, shape) in enumerate(zip(self.tensors, self.shapes(sizes), strict=True)):
@@ -55,11 +55,8 @@ class Example:
             if starts is None:
                 fresh = _values(tensor, shape, generator)
             else:
-                fresh = tensor[
-                    tuple(
-                        slice(starts.get(n, 0), starts.get(n, 0) + m) for n, m in zip(tensor.shape, shape, strict=True)
-                    )
-                ]
+                first = [starts.get(n, 0) for n in tensor.shape]
+                fresh = tensor[tuple(slice(at, at + n) for at, n in zip(first, shape, strict=True))]
             if is_index(tensor) and fresh.numel() and (room := self._room(i, sizes)) is not None:
                 fresh = torch.where(fresh < 0, -1 - (-1 - fresh) % max(room, 1), fresh % max(room, 1))
             tensors.append(fresh.clone(memory_format=torch.contiguous_format))
@@ -80,12 +77,12 @@ class Example:
         last = int(self.tensors[i][-1])
         if last in self._axes(i):
             return sizes.get(last, last)
-        numbers = [leaf for leaf in trees.leaves(self.call) if type(leaf) is int]
+        numbers = [leaf for leaf in leaves(self.call) if type(leaf) is int]
         room = self._room(i, sizes)
         return last if room is None or last in numbers else max(min(room - 1, last), 0)
 
 
-def plain(call: Call, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
+def plain(call: Arguments, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Arguments:
     """Contiguous copies, so that the reference cannot share a fault that depends on the layout."""
     tensors = [change(t) if t.is_floating_point() else t for t in call.tensors]
     return call.with_tensors([t.detach().clone(memory_format=torch.contiguous_format) for t in tensors])
@@ -187,12 +184,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return short.replace("bfloat", "bf").replace("float", "f").replace("uint", "u").replace("int", "i")
 
 
-def summary(call: Call) -> str:
+def summary(call: Arguments) -> str:
     """For example "f32[3, 37], i64[4]"."""
     return ", ".join(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in call.tensors)
 
 
-def spelled_out(call: Call) -> tuple[str, ...]:
+def spelled_out(call: Arguments) -> tuple[str, ...]:
     """Each argument on a line, with its values where they are few."""
 
     def text(value: Any) -> str:

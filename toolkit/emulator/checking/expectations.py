@@ -13,10 +13,11 @@ from torch import Tensor
 
 from toolkit.compiler import callables
 from toolkit.emulator.checking import differences, scales, trials
-from toolkit.emulator.checking.examples import Call, Example, Sizes, plain
-from toolkit.emulator.checking.recipes import LARGE, Recipe
-from toolkit.emulator.checking.trials import Expectation, Slack, Trial, Values
+from toolkit.emulator.checking.examples import Arguments, ExampleInputs, Sizes, plain
+from toolkit.emulator.checking.recipes import LARGE, CaseRecipe
+from toolkit.emulator.checking.trials import CheckTrial, Expectation, Slack, Values
 from toolkit.errors import ToolkitError
+from toolkit.numerics import closeness
 
 _SLOW_REFERENCE_S = 0.5
 
@@ -26,12 +27,12 @@ class NotApplicable(ToolkitError):
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedOp:
     """What is checked. Where no reference is given, `reference` is `op` itself."""
 
     op: Callable[..., Any]
     reference: Callable[..., Any]
-    example: Example
+    example: ExampleInputs
     seed: int
     slack: bool
 
@@ -45,7 +46,7 @@ def brief(error: BaseException) -> str:
     return text if isinstance(error, ToolkitError) else f"{type(error).__name__}: {text}"
 
 
-def _refuses(subject: Subject, recipe: Recipe, error: Exception) -> bool:
+def _refuses(subject: CheckedOp, recipe: CaseRecipe, error: Exception) -> bool:
     """Whether the op is saying that it does not take this case, rather than going wrong on it."""
     if recipe.broadcast or (recipe.kind == "layouts" and (subject.own_reference or recipe.layout == "expanded")):
         return True
@@ -57,28 +58,30 @@ def _refuses(subject: Subject, recipe: Recipe, error: Exception) -> bool:
     return recipe.kind == "dtypes" or isinstance(error, ToolkitError)
 
 
-def prepare(subject: Subject, recipe: Recipe, call: Call | None = None) -> Trial:
+def prepare(subject: CheckedOp, recipe: CaseRecipe, call: Arguments | None = None) -> CheckTrial:
     """The trial of a recipe, or of given inputs. Raises NotApplicable, or for the example what the reference raises."""
     generator = torch.Generator().manual_seed(subject.seed + zlib.crc32(recipe.name.encode()))
     if call is not None or recipe.kind == "example":
-        tried = _tried(subject, Trial(recipe, call or subject.example.call), generator)
+        tried = _run_reference(subject, CheckTrial(recipe, call or subject.example.call), generator)
         return _with_expectations(subject, tried, generator)
     refusal = ""
     for sizes in recipe.sizes:
         try:
-            return _with_expectations(subject, _climb(subject, recipe, sizes, generator), generator)
+            return _with_expectations(subject, _grow(subject, recipe, sizes, generator), generator)
         except NotApplicable as error:
             refusal = refusal or str(error)
     raise NotApplicable(refusal)
 
 
-def _climb(subject: Subject, recipe: Recipe, sizes: Sizes, generator: torch.Generator) -> tuple[Trial, Values]:
+def _grow(
+    subject: CheckedOp, recipe: CaseRecipe, sizes: Sizes, generator: torch.Generator
+) -> tuple[CheckTrial, Values]:
     """A large case grows by steps, because an output or a temporary may grow with the square of a size."""
-    for rung in recipe.rungs(sizes):
-        call = subject.example.call if recipe.keeps_values else recipe.finish(subject.example.resized(rung, generator))
-        trial, start = Trial(recipe, call), time.process_time()
+    for step in recipe.steps(sizes):
+        call = subject.example.call if recipe.keeps_values else recipe.finish(subject.example.resized(step, generator))
+        trial, start = CheckTrial(recipe, call), time.process_time()
         try:
-            tried = _tried(subject, trial, generator)
+            tried = _run_reference(subject, trial, generator)
         except NotApplicable:
             raise
         except Exception as error:
@@ -95,9 +98,9 @@ def _climb(subject: Subject, recipe: Recipe, sizes: Sizes, generator: torch.Gene
     return tried
 
 
-def _tried(subject: Subject, trial: Trial, generator: torch.Generator) -> tuple[Trial, Values]:
+def _run_reference(subject: CheckedOp, trial: CheckTrial, generator: torch.Generator) -> tuple[CheckTrial, Values]:
     if trial.differentiated:
-        outputs = trials.outputs_of(plain(trial.call).of(subject.reference))
+        outputs = trials.outputs_of(plain(trial.call).pass_to(subject.reference))
         # Eighths are exact in every dtype, so that all forms start from the same gradient.
         seeds = [torch.randint(-16, 17, output.shape, generator=generator) / 8 for output in outputs]
         trial.seeds = [seed if t.is_floating_point() else None for seed, t in zip(seeds, outputs, strict=True)]
@@ -114,10 +117,10 @@ def _widened(reference: Callable[..., Any], dtype: torch.dtype) -> Callable[...,
     return copy.deepcopy(reference).to(dtype) if isinstance(reference, torch.nn.Module) else reference
 
 
-def _with_expectations(subject: Subject, tried: tuple[Trial, Values], generator: torch.Generator) -> Trial:
+def _with_expectations(subject: CheckedOp, tried: tuple[CheckTrial, Values], generator: torch.Generator) -> CheckTrial:
     trial, native = tried
 
-    def run(change: Callable[[Tensor], Tensor] = lambda tensor: tensor, call: Call = trial.call) -> Values | None:
+    def run(change: Callable[[Tensor], Tensor] = lambda tensor: tensor, call: Arguments = trial.call) -> Values | None:
         """None where the wider dtype means nothing to the reference, or something else."""
         try:
             values = trials.evaluate(trial, reference, plain(call, lambda t: change(t).to(wide)))
@@ -140,25 +143,25 @@ def _with_expectations(subject: Subject, tried: tuple[Trial, Values], generator:
             pass  # the eager form reports it
     noise = scales.noise(trial, subject.reference, run, wide, native, exact or native, generator)
     for label, value in native.items():
-        truth = (exact or native)[label]
-        trial.expected[label] = Expectation(truth, value, dtypes[label], slack.get(label), noise.get(label, 0.0))
+        widest = (exact or native)[label]
+        trial.expected[label] = Expectation(widest, value, dtypes[label], slack.get(label), noise.get(label, 0.0))
     if trial.differentiated and subject.own_reference and exact:
         differences.correct(trial, reference, wide)
     return trial
 
 
-def _slack(run: Callable[..., Values | None], exact: Values, call: Call, seed: int) -> dict[str, Slack]:
+def _slack(run: Callable[..., Values | None], exact: Values, call: Arguments, seed: int) -> dict[str, Slack]:
     """How far each result moves when the inputs move by a rounding error: a quarter of them at a time, up and down.
 
     A result that moves with every quarter is a sum of many terms. A float32 kernel adds those in float32, so it is
-    given 16 times as much. Narrower inputs are widened inside a kernel.
+    given more. Narrower inputs are widened inside a kernel.
     """
 
     def moved(quarter: int, sign: int) -> Values:
         generator = torch.Generator().manual_seed(seed)
 
         def nudged(tensor: Tensor) -> Tensor:
-            size = {1: 0, 2: 1}.get(tensor.itemsize, 2) * torch.finfo(tensor.dtype).eps
+            size = closeness.input_rounding(tensor.dtype)
             lot = torch.randint(8, tensor.shape, generator=generator, dtype=torch.float64)
             return tensor.double() * (1 + sign * size * (lot // 2 == quarter) * (lot % 2 * 2 - 1))
 
@@ -173,10 +176,11 @@ def _slack(run: Callable[..., Values | None], exact: Values, call: Call, seed: i
         for label, (slope, jump) in slack.items():
             least, most = ups[label].minimum(downs[label]), ups[label].maximum(downs[label])
             slack[label], sums[label] = Slack(slope + least, jump + most - least), sums[label] & (least > 0)
-    return {label: Slack(torch.where(sums[label], 16 * slope, slope), jump) for label, (slope, jump) in slack.items()}
+    growth = {label: torch.where(is_sum, closeness.SUM_GROWTH, 1) for label, is_sum in sums.items()}
+    return {label: Slack(growth[label] * slope, jump) for label, (slope, jump) in slack.items()}
 
 
-def described(subject: Subject, trial: Trial) -> str:
+def described(subject: CheckedOp, trial: CheckTrial) -> str:
     """What the example's outputs were compared with."""
     name = "the op itself, run eagerly" if subject.own_reference else name_of(subject.reference)
     floats = [each for each in trial.expected.values() if each.native.is_floating_point()]

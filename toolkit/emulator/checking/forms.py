@@ -16,7 +16,7 @@ from toolkit.compiler.plan import Plan
 from toolkit.emulator import launching
 from toolkit.emulator.checking import children, trials
 from toolkit.emulator.checking.gpu_worker import GpuWorker
-from toolkit.emulator.checking.trials import Invocation, Trial, Values
+from toolkit.emulator.checking.trials import CheckTrial, Invocation, Values
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.numerics import Numerics
 from toolkit.emulator.observer import Launches
@@ -37,7 +37,7 @@ class Run:
 Outcomes = list[Run | ToolkitError]
 
 
-class Compiler:
+class TrialCompiler:
     """Compiles each trial afresh. Those with dynamic shapes share one function, so that it meets a second size."""
 
     def __init__(self, op: Callable[..., Any], plan: Plan) -> None:
@@ -48,7 +48,7 @@ class Compiler:
         start_afresh()
         return CompiledFunction(function, self.plan.then(Plan(dynamic=dynamic, fullgraph=fullgraph)), own_code=False)
 
-    def __call__(self, trial: Trial) -> Callable[[], Values]:
+    def __call__(self, trial: CheckTrial) -> Callable[[], Values]:
         dynamic = trial.recipe.kind == "dynamic"
         # The other cases have other kernels than a tuning or a variant knows, and other graphs than a pattern does.
         quiet = partial(warnings.catch_warnings, action="ignore", category=ToolkitWarning)
@@ -59,34 +59,33 @@ class Compiler:
         self.dynamic = function if dynamic else None
 
         def run() -> Values:
-            turn = Invocation(trial, self.op)
+            invocation = Invocation(trial, self.op)
             with context():
-                return turn.values(function(*turn.tensors))
+                return invocation.values(function(*invocation.tensors))
 
         return run
 
 
-def eager(op: Callable[..., Any], cases: Sequence[Trial], timeout_s: float) -> Outcomes:
-    def job(trial: Trial) -> Run:
+def eager(op: Callable[..., Any], cases: Sequence[CheckTrial], timeout_s: float) -> Outcomes:
+    def job(trial: CheckTrial) -> Run:
         return Run(trials.evaluate(trial, op))
 
     return children.each([partial(job, trial) for trial in cases], timeout_s)
 
 
-def cpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float) -> Outcomes:
+def cpu(op: Callable[..., Any], plan: Plan, cases: Sequence[CheckTrial], timeout_s: float) -> Outcomes:
     """The C++ compiler takes seconds a call, so static cases share one graph. If that fails, each gets its own."""
+    compiler = TrialCompiler(op, replace(plan, kernels={}, tuned=None))  # those are for a GPU
 
-    compiler = Compiler(compiler.op, replace(compiler.plan, kernels={}, tuned=None))  # those are for a GPU
-
-    def together(group: Sequence[Trial]) -> list[Run]:
-        turns = [Invocation(trial, compiler.op) for trial in group]
-        functions = [turn.function for turn in turns]
+    def together(group: Sequence[CheckTrial]) -> list[Run]:
+        invocations = [Invocation(trial, op) for trial in group]
+        functions = [invocation.function for invocation in invocations]
 
         def all_cases(inputs: list[Any]) -> list[Any]:
             return [function(*inputs[i]) for i, function in enumerate(functions)]
 
-        results = compiler.afresh(all_cases, fullgraph=True)([turn.tensors for turn in turns])
-        return [Run(values) for values in trials.values_of(turns, results)]
+        results = compiler.afresh(all_cases, fullgraph=True)([invocation.tensors for invocation in invocations])
+        return [Run(values) for values in trials.values_of(invocations, results)]
 
     def alone(i: int) -> list[Run]:
         return [Run(compiler(cases[i])())]
@@ -105,10 +104,15 @@ def cpu(compiler: Compiler, cases: Sequence[Trial], timeout_s: float) -> Outcome
 
 
 def gpu(
-    compiler: Compiler, cases: Sequence[Trial], timeout_s: float, target: Target, worker: GpuWorker | None
+    op: Callable[..., Any],
+    plan: Plan,
+    cases: Sequence[CheckTrial],
+    timeout_s: float,
+    target: Target,
+    worker: GpuWorker | None,
 ) -> Outcomes:
     """Every launch is emulated, since a GPU does not notice a stray access. With a GPU, its results count."""
-    numerics, launches, assemble = Numerics(), 0, False
+    compiler, numerics, launches, assemble = TrialCompiler(op, plan), Numerics(), 0, False
 
     def emulate(launch: binding.BoundLaunch) -> None:
         nonlocal launches
@@ -128,7 +132,7 @@ def gpu(
                 if isinstance(error, OutOfBounds):
                     raise
 
-    def job(trial: Trial) -> Run:
+    def job(trial: CheckTrial) -> Run:
         nonlocal numerics, launches, assemble
         numerics, launches = Numerics(), 0
         assemble = trial.recipe.kind in ("example", "dtypes") or trial.recipe.name == "gradient"

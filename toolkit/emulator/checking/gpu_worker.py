@@ -25,9 +25,8 @@ class GpuWorker:
     @contextlib.contextmanager
     def launch_after(self, kernel: Any, config: Any, args: tuple[Any, ...]) -> Iterator[None]:
         """Launch on the values that `args` have now, once the block has ended well, and write the results to them."""
-        skeleton, tensors = transport.split(args)
-        parcel = transport.wrap(tensors)
-        request = pickle.dumps((GeneratedKernel.of(kernel), config_dict(config), skeleton, parcel))
+        packed = transport.pack(args)
+        request = pickle.dumps((GeneratedKernel.of(kernel), config_dict(config), packed))
         yield
         self._child = self._child or Child(partial(_start, self._index), spawn=True, quiet=True)
         try:
@@ -36,7 +35,7 @@ class GpuWorker:
             self._child.close()
             self._child = None
             raise EmulationError(f"The kernel failed on the GPU: {str(error).splitlines()[0]}") from None
-        for storage, data in zip(parcel.storages, results, strict=True):
+        for storage, data in zip(packed.storages, results, strict=True):
             storage[:] = data
 
 
@@ -47,9 +46,8 @@ def _start(index: int) -> Callable[[bytes], list[Any]]:
 
 def _launch(request: bytes) -> list[Any]:
     """The bytes of each storage after the launch."""
-    kernel, config, skeleton, parcel = pickle.loads(request)
-    tensors = parcel.open("cuda")
+    kernel, config, packed = pickle.loads(request)
+    storages = [torch.from_numpy(data).cuda() for data in packed.storages]
     launch = kernel.launcher(config, torch.cuda.current_device())
-    launch(*transport.join(skeleton, tensors), stream=torch.cuda.current_stream().cuda_stream)
-    by_storage = {view[0]: tensor for view, tensor in zip(parcel.views, tensors, strict=True)}
-    return [transport.raw_bytes(by_storage[number]).cpu().numpy() for number in range(len(parcel.storages))]
+    launch(*packed.unpack(storages), stream=torch.cuda.current_stream().cuda_stream)
+    return [storage.cpu().numpy() for storage in storages]

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 import torch
 
 from toolkit.emulator.checking import examples
-from toolkit.emulator.checking.examples import Call, Example, Sizes
+from toolkit.emulator.checking.examples import Arguments, ExampleInputs, Sizes
 
 KINDS = ("dtypes", "sizes", "broadcast", "layouts", "dynamic", "fused", "gradients")
 LARGE = 1 << 16
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _ODD = (3, 5, 7, 11, 13)
-_LADDER = (67, 257, 1031, 4099, 16411, 65537)
+_GROWING_SIZES = (67, 257, 1031, 4099, 16411, 65537)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The first of `sizes` that the reference accepts is used. The size `grows` climbs until the case is large."""
+class CaseRecipe:
+    """The first of `sizes` that the reference accepts is used. The size `grows` increases until the case is large."""
 
     name: str
     kind: str
@@ -30,10 +30,10 @@ class Recipe:
     broadcast: str | None = None
     keeps_values: bool = False  # the inputs are the example's own
 
-    def rungs(self, sizes: Sizes) -> list[Sizes]:
-        return [sizes] if self.grows is None else [{**sizes, self.grows: rung} for rung in _LADDER]
+    def steps(self, sizes: Sizes) -> list[Sizes]:
+        return [sizes] if self.grows is None else [{**sizes, self.grows: size} for size in _GROWING_SIZES]
 
-    def finish(self, call: Call) -> Call:
+    def finish(self, call: Arguments) -> Arguments:
         """From contiguous tensors of the right sizes to the case's inputs."""
         tensors = _broadcasting(call.tensors, self.broadcast) if self.broadcast else call.tensors
         for i, tensor in enumerate(tensors):
@@ -65,15 +65,13 @@ def _some_of(wanted: Sizes) -> tuple[Sizes, ...]:
     return tuple(choice for i, choice in enumerate(choices) if choice and choice not in choices[:i])
 
 
-def recipes(example: Example, kinds: Sequence[str], dtypes: Sequence[torch.dtype] | None) -> list[Recipe]:
+def recipes(example: ExampleInputs, kinds: Sequence[str], dtypes: Sequence[torch.dtype] | None) -> list[CaseRecipe]:
     """The example itself, then its variations."""
-    return [
-        Recipe("example", "example", keeps_values=True),
-        *(r for r in _variations(example, dtypes) if r.kind in kinds),
-    ]
+    variations = [recipe for recipe in _variations(example, dtypes) if recipe.kind in kinds]
+    return [CaseRecipe("example", "example", keeps_values=True), *variations]
 
 
-def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Iterator[Recipe]:
+def _variations(example: ExampleInputs, dtypes: Sequence[torch.dtype] | None) -> Iterator[CaseRecipe]:
     tensors, sizes = example.tensors, example.sizes
     widest = max(tensors, key=lambda tensor: (tensor.is_floating_point(), tensor.numel()))
     ends = [n for n in widest.shape if n in sizes] or sizes
@@ -81,7 +79,7 @@ def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Itera
     odd = {n: 37 if n == last else _ODD[i % len(_ODD)] for i, n in enumerate(sizes)}
     small = max(math.prod(shape) for shape in example.shapes({})) <= LARGE
     usual: tuple[Sizes, ...] = ({},) if small else (*_some_of(odd), {})
-    base = Recipe("", "", usual)
+    base = CaseRecipe("", "", usual)
 
     own = {tensor.dtype for tensor in tensors if tensor.dtype in _FLOATS}
     for dtype in _FLOATS if dtypes is None else dtypes:
@@ -97,11 +95,11 @@ def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Itera
         axes = {"": first, ", other axis": next(n for n in sizes if n != first)}
     if sizes:
         for where, n in axes.items():
-            yield Recipe(f"size 0{where}", "sizes", tuple({**other, n: 0} for other in usual))
-        yield Recipe("size 1", "sizes", _some_of(dict.fromkeys(sizes, 1)))
-        yield Recipe("odd sizes", "sizes", _some_of(odd))
+            yield CaseRecipe(f"size 0{where}", "sizes", tuple({**other, n: 0} for other in usual))
+        yield CaseRecipe("size 1", "sizes", _some_of(dict.fromkeys(sizes, 1)))
+        yield CaseRecipe("odd sizes", "sizes", _some_of(odd))
         for where, n in axes.items():
-            yield Recipe(f"large{where}", "sizes", ({**odd, last: 9}, {}), grows=n)
+            yield CaseRecipe(f"large{where}", "sizes", ({**odd, last: 9}, {}), grows=n)
 
     for which in ("first", "second") if _operands(tensors) else ():
         yield replace(base, name=f"broadcast {which}", kind="broadcast", broadcast=which)
@@ -112,12 +110,12 @@ def _variations(example: Example, dtypes: Sequence[torch.dtype] | None) -> Itera
     yield from (replace(base, name=name, kind="layouts", layout=name) for name, fits in layouts.items() if fits)
 
     if sizes:
-        yield Recipe("dynamic shapes", "dynamic", (*_some_of(odd), {}))
-        yield Recipe("dynamic shapes, resized", "dynamic", (*_some_of({n: 2 * m + 6 for n, m in odd.items()}), {}))
+        yield CaseRecipe("dynamic shapes", "dynamic", (*_some_of(odd), {}))
+        yield CaseRecipe("dynamic shapes, resized", "dynamic", (*_some_of({n: 2 * m + 6 for n, m in odd.items()}), {}))
     yield replace(base, name="alone", kind="fused")
     yield replace(base, name="fused", kind="fused")
     if own:
         yield replace(base, name="gradient", kind="gradients")
-        yield Recipe("gradient, example", "gradients", ({},), keeps_values=True)
+        yield CaseRecipe("gradient, example", "gradients", ({},), keeps_values=True)
         if _operands(tensors):
             yield replace(base, name="gradient, broadcast", kind="gradients", broadcast="first")

@@ -14,12 +14,12 @@ from toolkit.compiler.fake_gpu import shim
 from toolkit.compiler.plan import Plan
 from toolkit.emulator.checking import children, comparison, examples, expectations, forms, scales
 from toolkit.emulator.checking.comparison import Judgement, Limits
-from toolkit.emulator.checking.examples import Example
-from toolkit.emulator.checking.expectations import NotApplicable, Subject
+from toolkit.emulator.checking.examples import ExampleInputs
+from toolkit.emulator.checking.expectations import CheckedOp, NotApplicable
 from toolkit.emulator.checking.gpu_worker import GpuWorker
-from toolkit.emulator.checking.recipes import Recipe
+from toolkit.emulator.checking.recipes import CaseRecipe
 from toolkit.emulator.checking.report import Report
-from toolkit.emulator.checking.trials import Trial
+from toolkit.emulator.checking.trials import CheckTrial
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.processes import isolated_map, transport
 from toolkit.processes.failures import ChildCrashed
@@ -31,7 +31,7 @@ _SMALLER = (1, 2, 3, 5, 9, 33)
 
 @dataclass
 class CheckSession:
-    subject: Subject
+    subject: CheckedOp
     limits: Limits
     wanted: Sequence[str]
     target: Target
@@ -39,36 +39,36 @@ class CheckSession:
     timeout_s: float
     plan: Plan
 
-    def report(self, recipes: Sequence[Recipe]) -> Report:
+    def report(self, recipes: Sequence[CaseRecipe]) -> Report:
         prepared = self._prepare(recipes)
-        trials = [trial for trial in prepared if isinstance(trial, Trial)]
-        example = prepared[0] if isinstance(prepared[0], Trial) else None
+        trials = [trial for trial in prepared if isinstance(trial, CheckTrial)]
+        example = prepared[0] if isinstance(prepared[0], CheckTrial) else None
         dtype = next(iter(example.expected.values())).dtype if example else torch.float32
         if self.limits.exactly_for is not None:
             self.limits = replace(self.limits, exactly_for=dtype)
         for each in trials:
             if example and each.recipe.name == "size 1":
-                scales.borrow(each, example)
+                scales.adopt_scales(each, example)
         outcomes = self._run(self.wanted, trials)
         judged = {form: list(map(self._judge, trials, outcomes[form])) for form in self.wanted}
 
         cases, position = [], iter(range(len(trials)))
         for recipe, trial in zip(recipes, prepared, strict=True):
-            if isinstance(trial, Trial):
+            if isinstance(trial, CheckTrial):
                 i = next(position)
                 verdicts = {form: judged[form][i].verdict if form in judged else Verdict("skipped") for form in FORMS}
                 cases.append(Case(recipe.name, recipe.kind, examples.summary(trial.call), verdicts))
             else:
                 verdict = Verdict("skipped" if isinstance(trial, NotApplicable) else "failed", None, str(trial))
-                cases.append(
-                    Case(recipe.name, recipe.kind, "", {**dict.fromkeys(FORMS, Verdict("skipped")), "eager": verdict})
-                )
+                verdicts = dict.fromkeys(FORMS, Verdict("skipped")) | {"eager": verdict}
+                cases.append(Case(recipe.name, recipe.kind, "", verdicts))
 
         pairs = zip(trials, outcomes.get("gpu", ()), strict=False)
         runs = {trial.recipe.name: (trial, run) for trial, run in pairs if isinstance(run, forms.Run)}
         approximations = tuple(dict.fromkeys(name for _, run in runs.values() for name in run.approximations))
         with warnings.catch_warnings(action="ignore", category=ToolkitWarning):  # the cases above have warned already
             smallest, call = self._smallest(trials, judged)
+        tried_fusion = {"fused", "alone"} <= runs.keys()
         record = CheckRecord(
             op=expectations.name_of(self.subject.op),
             reference=expectations.described(self.subject, example) if example else "none could be computed",
@@ -76,9 +76,7 @@ class CheckSession:
             emulated=self.worker is None,
             tolerance=self.limits.of(dtype),
             cases=tuple(cases),
-            fused=runs["fused"][1].launches <= max(runs["alone"][1].launches, 1)
-            if {"fused", "alone"} <= {*runs}
-            else None,
+            fused=runs["fused"][1].launches <= max(runs["alone"][1].launches, 1) if tried_fusion else None,
             approximations=approximations,
             smallest_failure=smallest,
             curve=self._curve(list(runs.values())),
@@ -86,7 +84,7 @@ class CheckSession:
         )
         return Report(record, call)
 
-    def _prepare(self, recipes: Sequence[Recipe]) -> list[Trial | ToolkitError]:
+    def _prepare(self, recipes: Sequence[CaseRecipe]) -> list[CheckTrial | ToolkitError]:
         jobs = [partial(expectations.prepare, self.subject, recipe) for recipe in recipes]
         (example,) = children.each(jobs[:1], self.timeout_s)
         if isinstance(example, ChildCrashed):  # its variations would crash or hang as well, each in its turn
@@ -106,28 +104,28 @@ class CheckSession:
             f"Cannot check {name}: {'it' if own else 'its reference'} fails on the example.\n{problem}\n{advice}"
         )
 
-    def _run(self, wanted: Sequence[str], trials: Sequence[Trial]) -> dict[str, forms.Outcomes]:
+    def _run(self, wanted: Sequence[str], trials: Sequence[CheckTrial]) -> dict[str, forms.Outcomes]:
         op, timeout_s = self.subject.op, self.timeout_s
         outcomes = {"eager": forms.eager(op, trials, timeout_s)} if "eager" in wanted else {}
         compiled = {
-            "cpu": partial(forms.cpu, forms.Compiler(op, self.plan), trials, timeout_s),
-            "gpu": partial(forms.gpu, forms.Compiler(op, self.plan), trials, timeout_s, self.target, self.worker),
+            "cpu": partial(forms.cpu, op, self.plan, trials, timeout_s),
+            "gpu": partial(forms.gpu, op, self.plan, trials, timeout_s, self.target, self.worker),
         }
         names = [name for name in compiled if name in wanted]
         if names:  # once, rather than in each child
             shim.build_shim()
             setup.warm_up()
-        for name, data in zip(names, isolated_map(lambda name: transport.dumps(compiled[name]()), names), strict=True):
-            outcomes[name] = [data] * len(trials) if isinstance(data, ToolkitError) else transport.loads(data)
+        for name, data in zip(names, isolated_map(lambda name: transport.pack(compiled[name]()), names), strict=True):
+            outcomes[name] = [data] * len(trials) if isinstance(data, ToolkitError) else data.unpack()
         return outcomes
 
-    def _judge(self, trial: Trial, outcome: forms.Run | ToolkitError) -> Judgement:
+    def _judge(self, trial: CheckTrial, outcome: forms.Run | ToolkitError) -> Judgement:
         if isinstance(outcome, forms.Run):
             return comparison.judge(trial, outcome.values, self.limits)
         return Judgement(Verdict("failed", None, str(outcome).removesuffix("\n(The error's .details has the rest.)")))
 
     def _smallest(
-        self, trials: Sequence[Trial], judged: dict[str, list[Judgement]]
+        self, trials: Sequence[CheckTrial], judged: dict[str, list[Judgement]]
     ) -> tuple[Counterexample | None, Any]:
         """The smallest failed case, cut down around its worst element for as long as it still fails."""
         failures = [
@@ -141,24 +139,21 @@ class CheckSession:
         trial, form, found = min(failures, key=lambda failure: (not failure[0].size, failure[0].size))
         if not found.verdict.note.startswith("it did not end"):
             jobs = [partial(expectations.prepare, self.subject, trial.recipe, call) for call in _crops(trial, found)]
-            smaller = [each for each in children.each(jobs, self.timeout_s) if isinstance(each, Trial)]
-            again = (
-                zip(smaller, map(self._judge, smaller, self._run([form], smaller)[form]), strict=True)
-                if smaller
-                else ()
-            )
+            smaller = [each for each in children.each(jobs, self.timeout_s) if isinstance(each, CheckTrial)]
+            outcomes = self._run([form], smaller)[form] if smaller else []
+            again = zip(smaller, map(self._judge, smaller, outcomes), strict=True)
             trial, found = next((pair for pair in again if pair[1].verdict.status == "failed"), (trial, found))
         text = Counterexample(trial.recipe.name, form, examples.spelled_out(trial.call), found.verdict.note)
         return text, (*trial.call.args, *trial.call.kwargs.values())
 
-    def _curve(self, runs: list[tuple[Trial, forms.Run]]) -> ErrorCurve | None:
+    def _curve(self, runs: list[tuple[CheckTrial, forms.Run]]) -> ErrorCurve | None:
         wide = [pair for pair in runs if pair[0].recipe.grows or pair[0].recipe.kind == "example"]
         if not wide:
             return None
         trial, run = max(wide, key=lambda pair: sum(value.numel() for value in pair[1].values.values()))
         return comparison.curve(trial, run.values, run.skewed, self.limits)
 
-    def _notes(self, runs: list[tuple[Trial, forms.Run]], approximations: tuple[str, ...]) -> tuple[str, ...]:
+    def _notes(self, runs: list[tuple[CheckTrial, forms.Run]], approximations: tuple[str, ...]) -> tuple[str, ...]:
         notes = []
         if self.plan.kernels or self.plan.tuned:
             notes.append("Winners and variants launch in the cases whose kernels they were made for, and in no others.")
@@ -175,9 +170,9 @@ class CheckSession:
         return tuple(notes)
 
 
-def _crops(trial: Trial, found: Judgement) -> list[examples.Call]:
+def _crops(trial: CheckTrial, found: Judgement) -> list[examples.Arguments]:
     """Ever larger windows of a trial's inputs, in its layout."""
-    whole, calls, seen = Example(trial.call), [], {trial.size}
+    whole, calls, seen = ExampleInputs(trial.call), [], {trial.size}
     for limit in _SMALLER:
         sizes = {n: min(n, limit) for n in whole.sizes}
         starts = {n: min(found.worst.get(n, 0), n - sizes[n]) for n in whole.sizes}

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit._seam import tensors as trees
-from toolkit.emulator.checking.examples import Call
-from toolkit.emulator.checking.recipes import Recipe
+from toolkit._seam.tensors import leaves, map_tensors, with_tensors
+from toolkit.emulator.checking.examples import Arguments
+from toolkit.emulator.checking.recipes import CaseRecipe
 from toolkit.errors import ToolkitError
+from toolkit.memory import storage_bytes
 from toolkit.processes import transport
-from toolkit.processes.transport import raw_bytes
 
 Values = dict[str, Tensor]  # by label: "output 0", "gradient 1", or "argument 0" for one that was changed in place
 
@@ -39,9 +39,9 @@ class Expectation(NamedTuple):
 
 
 @dataclass
-class Trial:
-    recipe: Recipe
-    call: Call
+class CheckTrial:
+    recipe: CaseRecipe
+    call: Arguments
     expected: dict[str, Expectation] = field(default_factory=dict)
     seeds: list[Tensor | None] = field(default_factory=list)  # for a gradient: one for each output
 
@@ -59,7 +59,7 @@ class Trial:
 
 
 def flipped(tensor: Tensor) -> Tensor:
-    """A neighbour for the op to fuse with. It is exact and its own inverse, so the op still sees the same values."""
+    """A neighbouring op for the checked one to fuse with. It is exact and its own inverse, so values stay the same."""
     if tensor.is_floating_point() or tensor.is_complex():
         return -tensor if tensor.itemsize > 1 else tensor
     return tensor if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else ~tensor
@@ -67,16 +67,15 @@ def flipped(tensor: Tensor) -> Tensor:
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors and numbers in what an op returned."""
-    leaves = [leaf for leaf in trees.leaves(result) if isinstance(leaf, (Tensor, int, float))]
-    return [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf) for leaf in leaves]
+    return [torch.as_tensor(leaf) for leaf in leaves(result) if isinstance(leaf, (Tensor, int, float))]
 
 
 class Invocation:
-    """A form's turn at a trial: call `function` on `tensors`, compiled or not, and give the result to `values`."""
+    """One run of a trial: call `function` on `tensors`, compiled or not, and give the result to `values`."""
 
-    def __init__(self, trial: Trial, op: Callable[..., Any], call: Call | None = None) -> None:
+    def __init__(self, trial: CheckTrial, op: Callable[..., Any], call: Arguments | None = None) -> None:
         self.trial, self.before = trial, (call or trial.call).tensors
-        self.tensors = [transport.wrap([tensor]).open()[0] for tensor in self.before]
+        self.tensors = [transport.pack(tensor).unpack() for tensor in self.before]
         self.neighbours = trial.fused and call is None
         # Beside floats, integers are indices, which no producer would be fused into.
         floats = any(tensor.is_floating_point() for tensor in self.tensors)
@@ -85,7 +84,7 @@ class Invocation:
         for tensor in self.tensors if trial.differentiated else ():
             tensor.requires_grad_(tensor.is_floating_point() and tensor.itemsize > 1)
         args, kwargs, neighbours = *trial.call, self.neighbours
-        flat = all(isinstance(arg, Tensor) or not trees.leaves([arg]) or trees.leaves([arg])[0] is arg for arg in args)
+        flat = all(isinstance(arg, Tensor) or not leaves([arg]) or leaves([arg])[0] is arg for arg in args)
         simple = flat and len(self.tensors) == sum(isinstance(arg, Tensor) for arg in args)
         places = [isinstance(arg, Tensor) for arg in args]
         constants = [None if place else arg for place, arg in zip(places, args, strict=True)]
@@ -95,9 +94,9 @@ class Invocation:
             if simple:  # tracing the general case costs Dynamo a tenth of a second
                 result = op(*[inputs.pop(0) if place else constants[i] for i, place in enumerate(places)], **kwargs)
             else:
-                positional, named = trees.with_tensors((args, kwargs), inputs)
+                positional, named = with_tensors((args, kwargs), inputs)
                 result = op(*positional, **named)
-            return trees.map_tensors(flipped, result) if neighbours else result
+            return map_tensors(flipped, result) if neighbours else result
 
         self.function = function
 
@@ -107,20 +106,20 @@ class Invocation:
     def changed(self) -> Values:
         """The arguments that the call changed in place."""
         pairs = enumerate(zip(self.before, self.tensors, strict=True)) if not self.neighbours else ()
-        return {f"argument {i}": b.detach() for i, (a, b) in pairs if not raw_bytes(a).equal(raw_bytes(b))}
+        return {f"argument {i}": b.detach() for i, (a, b) in pairs if not storage_bytes(a).equal(storage_bytes(b))}
 
 
-def values_of(turns: Sequence[Invocation], results: Sequence[Any]) -> list[Values]:
-    """Turns that shared a compiled graph must share its one backward pass too."""
+def values_of(invocations: Sequence[Invocation], results: Sequence[Any]) -> list[Values]:
+    """Invocations that shared a compiled graph must share its one backward pass too."""
     found: list[Values] = []
     ends, seeds, wanted = [], [], []
-    for turn, result in zip(turns, results, strict=True):
-        outputs = outputs_of(trees.map_tensors(flipped, result) if turn.neighbours else result)
-        found.append({f"output {i}": output.detach() for i, output in enumerate(outputs)} | turn.changed())
-        if not found[-1] and any(tensor.numel() for tensor in turn.tensors):
+    for invocation, result in zip(invocations, results, strict=True):
+        outputs = outputs_of(map_tensors(flipped, result) if invocation.neighbours else result)
+        found.append({f"output {i}": output.detach() for i, output in enumerate(outputs)} | invocation.changed())
+        if not found[-1] and any(tensor.numel() for tensor in invocation.tensors):
             raise ToolkitError("It returns no tensor and changes none, so there is nothing to compare.")
-        wanted += [(found[-1], f"gradient {i}", t) for i, t in enumerate(turn.tensors) if t.requires_grad]
-        for output, seed in zip(outputs, turn.trial.seeds, strict=False):
+        wanted += [(found[-1], f"gradient {i}", t) for i, t in enumerate(invocation.tensors) if t.requires_grad]
+        for output, seed in zip(outputs, invocation.trial.seeds, strict=False):
             if output.requires_grad and seed is not None and seed.shape == output.shape:
                 ends.append(output)
                 seeds.append(seed.to(output.dtype))
@@ -132,7 +131,7 @@ def values_of(turns: Sequence[Invocation], results: Sequence[Any]) -> list[Value
     return found
 
 
-def evaluate(trial: Trial, op: Callable[..., Any], call: Call | None = None) -> Values:
+def evaluate(trial: CheckTrial, op: Callable[..., Any], call: Arguments | None = None) -> Values:
     """Run `op` eagerly on the trial's inputs, or alone on `call`."""
-    turn = Invocation(trial, op, call)
-    return turn.values(turn.function(*turn.tensors))
+    invocation = Invocation(trial, op, call)
+    return invocation.values(invocation.function(*invocation.tensors))

@@ -14,7 +14,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.triton import jit
-from toolkit._seam.triton.interpreter import Fault
 from toolkit._seam.triton.interpreter.walker import Thread, as_value
 from toolkit.errors import ToolkitError
 
@@ -40,7 +39,7 @@ class BoundLaunch(NamedTuple):
     function: Any
     values: dict[str, Any]
     types: dict[str, Any]
-    grid: tuple[int, int, int]
+    grid: Any
     arch: int | str
     multiples_of_16: tuple[str, ...] = ()
 
@@ -93,10 +92,7 @@ def of_jit(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, A
         reason = str(error).removeprefix("dynamic_func() ")
         raise ToolkitError(f"The arguments do not fit the kernel {kernel.__name__}: {reason}.") from None
     sizes = grid({**kwargs, **found.arguments}) if callable(grid) else grid
-    if not (isinstance(sizes, (tuple, list)) and 1 <= len(sizes) <= 3 and all(hasattr(n, "__index__") for n in sizes)):
-        raise ToolkitError(f"The grid of {kernel.__name__} is {sizes!r:.60}. Give a tuple of one to three integers.")
-    x, y, z = (*map(int, sizes), 1, 1)[:3]
-    return BoundLaunch(kernel, found.arguments, found.signature, (x, y, z), arch)
+    return BoundLaunch(kernel, found.arguments, found.signature, sizes, arch)
 
 
 def tensors(launch: BoundLaunch) -> Iterator[tuple[str, torch.Tensor]]:
@@ -133,15 +129,6 @@ def _convert(name: str, value: Any, declared: Any, thread: Thread) -> Any:
     parse: Callable[..., Any] = tl.str_to_ty
     dtype = parse(declared or mangle_type(value), None)
     if not dtype.is_ptr():
-        number = value.item() if isinstance(value, torch.Tensor) else value
-        if (
-            dtype.is_int()
-            and dtype.primitive_bitwidth > 1
-            and abs(number + 0.5) > 2 ** (dtype.primitive_bitwidth - dtype.is_int_signed())
-        ):
-            raise Fault(f"the argument {name} is {number}, which does not fit its type {dtype}")
-        return thread.semantic.scalar_constant(number, dtype)
-    if isinstance(value, (int, float)):
-        raise Fault(f"the argument {name} should be a tensor, but is {value!r}")
+        return thread.semantic.scalar_constant(value.item() if isinstance(value, torch.Tensor) else value, dtype)
     tensor = value.base if isinstance(value, TensorWrapper) else value
     return tl.tensor(thread.builder.create_pointer_to(tensor, dtype.element_ty.to_ir(thread.builder), name), dtype)

@@ -34,8 +34,8 @@ class ProgramBuilder(InterpreterBuilder):
             if OPERATION_PREFIX + name not in vars(ProgramBuilder):
                 setattr(self, OPERATION_PREFIX + name, operation)
         for bits in (8, 16, 32, 64):
-            constant = partial(operations["constant"], dtype=getattr(tl, f"int{bits}"))
-            vars(self).update({f"get_int{bits}": constant, f"get_uint{bits}": constant})
+            for name in (f"get_int{bits}", f"get_uint{bits}"):
+                setattr(self, name, partial(operations["constant"], dtype=getattr(tl, f"int{bits}")))
         self.get_bf16 = partial(operations["constant"], dtype=tl.bfloat16)
         self.get_null_value = partial(operations["constant"], 0)
         self.get_all_ones_value = partial(operations["constant"], -1)
