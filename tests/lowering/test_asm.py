@@ -6,8 +6,8 @@ import torch
 import toolkit as tk
 from tests.lowering.harness import Case, check, each_form, randn, refusal
 from toolkit import library, ops
-from toolkit._seam.triton import assembler
-from toolkit.lowering.dispatcher_op import TensorType
+from toolkit.lowering.asm_call import kernel_of
+from toolkit.lowering.signature import TensorType
 
 asm = tk.inline_asm
 SEVERAL_LINES = """
@@ -67,7 +67,7 @@ def test_assembly_agrees_with_pytorch(form):
     check(form, cases())
 
 
-def test_every_case_assembles_for_a_card():
+def test_every_case_assembles_for_a_gpu():
     chosen = [case for case in cases() if "pack" in case.name or "A5" in case.name]
     ops_, args = [case.op for case in chosen], [case.args for case in chosen]
     kernels = tk.inspect(
@@ -82,7 +82,7 @@ def test_the_eager_gpu_kernel_is_right_when_emulated():
     op = asm("mov.b64 {$0, $1}, $2;", dtype=(torch.int32, torch.float32))
     call = op._definition.trace([TensorType((3,), torch.int64)]).assembly[0].data.call
     x, low, high = torch.tensor([0x3F800000_00000005] * 3), torch.empty(3, dtype=torch.int32), torch.empty(3)
-    tk.emulate(assembler._kernel(call), x, low, high, 3, grid=(1,))
+    tk.emulate(kernel_of(call), x, low, high, 3, grid=(1,))
     assert (low.tolist(), high.tolist()) == ([5] * 3, [1.0] * 3)
 
 

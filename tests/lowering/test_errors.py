@@ -81,9 +81,9 @@ def scaled(x, y, by: int = 2):
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda: scaled(X), "y is missing"),
-        (lambda: scaled(X, X, 1, 2), "extra or repeated"),
-        (lambda: scaled(X, X, size=3), "extra or repeated"),
+        (lambda: scaled(X), "argument: 'y'. Its parameters are (x, y, by=2)"),
+        (lambda: scaled(X, X, 1, 2), "but 4 were given"),
+        (lambda: scaled(X, X, size=3), "unexpected keyword argument 'size'"),
         (lambda: scaled(X, X, by=2.5), "by is annotated int"),
         (lambda: scaled(X, [1.0]), "y must be a tensor"),
         (lambda: scaled(1, 2), "none of its arguments"),
@@ -100,6 +100,30 @@ def scaled(x, y, by: int = 2):
 )
 def test_a_wrong_call_is_refused(call, advice):
     assert advice in refusal(call)
+
+
+@pytest.mark.contract
+def test_keywords_and_defaults_bind_alike_under_compile():
+    @tk.pointwise
+    def affine(x, bias=None, *, by: int, power: int = 2):
+        return x**power * by + (0 if bias is None else bias)
+
+    def calls(x):
+        return affine(x, by=3), affine(by=2, bias=x, x=x, power=1)
+
+    for form in (calls, torch.compile(calls, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(form(X), (3 * X**2, 3 * X))
+    for form in (affine, torch.compile(lambda *args: affine(*args), backend="eager")):
+        assert "(x, bias=None, *, by, power=2)" in refusal(lambda: form(X, X, 3))  # noqa: B023
+
+
+def test_a_kernel_of_an_op_points_at_its_caller_or_else_at_its_definition():
+    def model(x):
+        return scaled(x, x)
+
+    for function, args, text in ((model, (X,), "return scaled(x, x)"), (scaled, (X, X), "@tk.pointwise")):
+        [origin] = tk.inspect(function, *args, target="h100").kernels[0].origins
+        assert (origin.place.file, origin.place.text) == ("test_errors.py", text)
 
 
 @pytest.mark.parametrize(

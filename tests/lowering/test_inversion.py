@@ -9,7 +9,7 @@ import toolkit as tk
 from tests.lowering.harness import Case, check, each_form, randn
 from toolkit import ops
 from toolkit.lowering import derivative, ir, tracing
-from toolkit.lowering.dispatcher_op import TensorType
+from toolkit.lowering.signature import TensorType
 
 # Each is a function of an index and a length, and works on traced values and on tensors.
 INDICES = {

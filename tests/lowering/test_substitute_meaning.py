@@ -2,6 +2,7 @@
 
 import operator
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -11,18 +12,19 @@ from torch.utils.checkpoint import checkpoint
 import toolkit as tk
 from tests.lowering.harness import randn, refusal
 from toolkit.errors import ToolkitWarning
-from toolkit.lowering import swapping
+from toolkit.lowering.substitution import Rules
+from toolkit.lowering.swapping import Rule
 
 aten = torch.ops.aten
 
 
 def compare(model, swaps, *, dynamic=False, backward=False, note=""):
     """Run `model` eagerly and with swaps on a (4, 4) pair, compare results and inputs, and give what was swapped."""
-    rules, counts = [swapping.Rule(*pair) for pair in swaps.items()], swapping.Counts()
+    rules, counts = Rules(tuple(Rule(*pair) for pair in swaps.items())), Counter()
 
     def backend(module, inputs):
         for each in module.modules():
-            counts.update(swapping.rewrite(each, rules))
+            counts.update(rules.rewrite(each.graph))
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs) if backward else module.forward
 
     torch._dynamo.reset_code_caches()
@@ -34,7 +36,7 @@ def compare(model, swaps, *, dynamic=False, backward=False, note=""):
         gradients = torch.autograd.grad(result.sin().sum(), inputs, materialize_grads=True) if backward else ()
         found.append((result, inputs, gradients))
     torch.testing.assert_close(*found, equal_nan=True, msg=lambda text: f"{text}\n{note}")
-    return swapping.summary(rules, counts)
+    return rules.report(counts, has_run=True).swaps
 
 
 def softmax(x, dim=-1):

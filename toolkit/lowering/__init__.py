@@ -1,7 +1,7 @@
 """Write: one definition gives an op's schema, fake, eager form, lowering, backward and vmap rule.
 
-`definition` traces a function into the small IR of `ir`. `eager`, `emit`, `derivative` and `batching` each read that
-IR, and `kernel` registers their readings with torch.
+`definition` traces a function into the small IR of `ir`. `eager`, `emit`, `derivative` and `batching` each derive one
+form of the op from that IR, and `dispatcher_op` registers the forms with torch.
 """
 
 from toolkit.lowering.asm_op import inline_asm

@@ -100,7 +100,7 @@ def sign(number: Size) -> int:
     raise NotAffine
 
 
-class Case:
+class BranchCase:
     """The indices of one load, where `mask` holds and each branch in them goes as `choices` says."""
 
     def __init__(self, axes: Sequence[Expr], mask: Expr, choices: dict[Expr, bool]) -> None:

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.inductor.lowering.triton_ops import AsmCall
-from toolkit._seam.triton import assembler
 from toolkit.errors import ToolkitError
 from toolkit.lowering import dtypes, ir, operands, tracing
+from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.ir import Expr
 from toolkit.lowering.operands import AsmSpec
 from toolkit.lowering.tensors import elementwise
-from toolkit.lowering.values import Value, as_value, convert, node, number_of, settled
+from toolkit.lowering.values import Value, as_tuple, as_value, common_dtype, convert, node, number_of, settled
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class BoundAsm:
         call = self.call
         tensors = torch.broadcast_tensors(*(t.to(dtype) for t, dtype in zip(tensors, call.inputs, strict=True)))
         if tensors[0].is_cuda:
-            return assembler.launch(call, tensors)
+            return call.launch(tensors)
         try:
             if self.reference is not None:
                 return self._by_reference(self.reference, tensors)
@@ -43,17 +42,13 @@ class BoundAsm:
             raise DefinitionError(f"{op}: {error}{advice}") from None
 
     def _by_reference(self, reference: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = _as_tuple(reference(*tensors))
+        results = as_tuple(reference(*tensors))
         if not all(isinstance(result, torch.Tensor) and result.shape == tensors[0].shape for result in results):
             raise DefinitionError(
                 "The reference must work element by element, and return tensors of its inputs' shape."
             )
         _check_reference([result.dtype for result in results], self.call.outputs)
         return [result.to(dtype) for result, dtype in zip(results, self.call.outputs, strict=True)]
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
 def _check_reference(given: Sequence[torch.dtype], declared: Sequence[torch.dtype]) -> None:
@@ -70,7 +65,7 @@ def _expand(reference: Callable[..., Any], call: AsmCall) -> Any:
     slots = tuple(Expr("slot", (), dtype) for dtype in call.inputs)
     with tracing.under(()):
         try:
-            results = [as_value(result) for result in _as_tuple(reference(*map(Value, slots)))]
+            results = [as_value(result) for result in as_tuple(reference(*map(Value, slots)))]
         except Exception:
             return None  # it is written in parts of torch that the language lacks, so it runs on tensors alone
         if any(expr.op in ("load", "axis", "asm") for expr in ir.walk(result.expr for result in results)):
@@ -96,7 +91,7 @@ def apply(spec: AsmSpec, reference: Callable[..., Any] | None, inputs: Sequence[
     if not values:
         raise DefinitionError("Inline assembly needs at least one input, which gives the result its shape.")
     try:
-        common = dtypes.promote((value.dtype, value.expr.strength) for value in values)
+        common = common_dtype(values)
     except DefinitionError:
         common = values[0].dtype
     call, results = operands.bind(spec, [value.dtype for value in values], common)

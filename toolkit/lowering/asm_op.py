@@ -1,7 +1,6 @@
 """`tk.inline_asm`: an op that is one piece of inline assembly."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from toolkit.lowering.op import Op, Tolerance, checked_callable, identifier
 from toolkit.lowering.operands import AsmSpec
 from toolkit.lowering.signature import REQUIRED, Parameter
 from toolkit.lowering.snapshot import Snapshot
+from toolkit.lowering.values import as_tuple
 
 MAX_INPUTS = 32
 
@@ -26,12 +26,11 @@ def _definition(spec: tuple[Any, ...], reference: Any, *inputs: Any) -> Any:
 def _backward_by_autograd(reference: Callable[..., Any], grad: Any, *inputs: Any) -> list[Any]:
     given = [each for each in inputs if each is not None]
     floats = [k for k, each in enumerate(given) if each.is_floating_point()]
-    grads = grad if isinstance(grad, tuple) else (grad,)
 
     def weighted(*varied: torch.Tensor) -> torch.Tensor:
         operands = [varied[floats.index(k)] if k in floats else each for k, each in enumerate(given)]
         results = reference(*torch.broadcast_tensors(*operands))
-        pairs = zip(results if isinstance(results, (tuple, list)) else (results,), grads, strict=True)
+        pairs = zip(as_tuple(results), as_tuple(grad), strict=True)
         return functools.reduce(torch.add, [result * g for result, g in pairs if result.is_floating_point()])
 
     total, pull_back = torch.func.vjp(weighted, *(given[k] for k in floats))[:2]
@@ -75,7 +74,7 @@ def inline_asm(
         Parameter(f"x{k}", *(("Tensor", REQUIRED) if k < required else ("Tensor?", None))) for k in range(count)
     )
     reference, backward = checked_callable(reference, "reference"), checked_callable(backward, "backward")
-    function = functools.partial(_definition, tuple(vars(spec).values()), reference)
+    function = functools.partial(_definition, tuple(spec), reference)
     definition = Definition(name, True, parameters, Snapshot((function, backward)), line)
     example = definition.example if reference is not None and backward is None else None
     if example is not None and any(use.data.expansion is None for use in definition.trace(example.types).assembly):
@@ -83,8 +82,5 @@ def inline_asm(
         definition = Definition(name, True, parameters, Snapshot((function, backward)), line)
     hint = f"The assembly has operands up to ${spec.output_count + count - 1}, outputs first."
     op = Op(definition, spec.output_count, reference, tolerance, hint)
-    op.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(p.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=p.default) for p in parameters]
-    )
     op.__doc__ = f"Inline assembly: {spec.text}"
     return op

@@ -91,8 +91,8 @@ class Use(NamedTuple):
     type: str
 
 
-def uses(text: str, operand: int) -> list[Use]:
-    """How the text uses `$operand`. The type is empty where the opcode does not plainly say it."""
+def sole_use(text: str, operand: int) -> Use:
+    """How the text uses `$operand`. The type is empty unless every instruction that names it plainly gives it one."""
     found = []
     for statement in text.split(";"):
         if (match := _INSTRUCTION.match(statement)) is None:
@@ -106,10 +106,4 @@ def uses(text: str, operand: int) -> list[Use]:
                     found.append(Use(opcode, types[min(position, 1)]))
                 else:
                     found.append(Use(opcode, types[0] if is_plain and len(types) == 1 else ""))
-    return found
-
-
-def sole_use(text: str, operand: int) -> Use:
-    """The use of `$operand`, if every instruction that names it gives it one type."""
-    found = uses(text, operand)
     return found[0] if len({use.type for use in found}) == 1 else Use("", "")

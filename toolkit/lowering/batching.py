@@ -1,4 +1,4 @@
-"""The vmap reading of a program: whatever depends on a batched input gains a leading axis."""
+"""The vmap rule of a program: whatever depends on a batched input gains a leading axis."""
 
 from collections.abc import Sequence
 from dataclasses import replace

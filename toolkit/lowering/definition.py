@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from toolkit.lowering import dtypes, tracing
-from toolkit.lowering.dispatcher_op import Backward, Recipe, TensorType
+from toolkit.lowering.dispatcher_op import Recipe
 from toolkit.lowering.errors import DefinitionError, Line
 from toolkit.lowering.fingerprint import digest, fingerprint
 from toolkit.lowering.ir import Array, Program
-from toolkit.lowering.signature import REQUIRED, Parameter
+from toolkit.lowering.signature import REQUIRED, Parameter, TensorType, types_of
 from toolkit.lowering.snapshot import Snapshot
 from toolkit.lowering.tensors import Tensor, compute, elementwise, same_shape
-from toolkit.lowering.values import Traced, as_value
+from toolkit.lowering.values import Traced, as_tuple, as_value, map_results
 
 _MAX_GUESSES = 300
 _GUESSED_SCALARS = {"SymInt": 8, "float": 1.0, "bool": False, "str": "", "ScalarType": torch.float32}
@@ -47,13 +47,16 @@ class Definition:
     def backward(self) -> Callable[..., Any] | None:
         return self.snapshot.value[1]
 
+    def _call(self, function: Callable[..., Any], args: Sequence[Any], *leading: Any) -> Any:
+        self.snapshot.resolve()
+        pairs = list(zip(self.parameters, args, strict=True))
+        named = {parameter.name: arg for parameter, arg in pairs if parameter.keyword_only}
+        return function(*leading, *(arg for parameter, arg in pairs if not parameter.keyword_only), **named)
+
     def apply(self, args: Sequence[Any]) -> Any:
         """Run the function, inside a trace."""
-        self.snapshot.resolve()
-        pairs = [(p, _aliased(arg, p.name)) for p, arg in zip(self.parameters, args, strict=True)]
-        named = {parameter.name: arg for parameter, arg in pairs if parameter.keyword_only}
-        result = self.snapshot.value[0](*(arg for parameter, arg in pairs if not parameter.keyword_only), **named)
-        return tuple(map(_aliased, result)) if isinstance(result, (tuple, list)) else _aliased(result)
+        args = [_aliased(arg, parameter.name) for parameter, arg in zip(self.parameters, args, strict=True)]
+        return map_results(_aliased, self._call(self.snapshot.value[0], args))
 
     def trace(self, types: Sequence[Any]) -> Program:
         """The program for arguments of these types."""
@@ -68,7 +71,7 @@ class Definition:
         ]
         args = [t if array is None else Tensor(array) for t, array in zip(types, inputs, strict=True)]
         result = elementwise(lambda *values: self.apply(values), args, True) if self.is_pointwise else self.apply(args)
-        outputs = tuple(map(_output, result if isinstance(result, (tuple, list)) else (result,)))
+        outputs = tuple(map(_output, as_tuple(result)))
         if not outputs:
             raise DefinitionError("It returns no tensor. An op needs at least one output.")
         full = (k for k, array in enumerate(inputs) if array and same_shape(array.shape, outputs[0].shape))
@@ -101,18 +104,16 @@ class Definition:
             )
 
     def guesses(self) -> Iterator[list[Any]]:
-        floats, integers = (torch.float32, torch.float16), (torch.int64, torch.int32, torch.uint8)
+        floats, indices = torch.float32, torch.int64
         if self.is_pointwise:
-            kinds = [TensorType((64,), dtype) for dtype in (floats[0], integers[1], torch.bool, *floats, *integers)]
+            every = (floats, torch.int32, torch.bool, torch.float16, indices, torch.uint8)
+            kinds = [TensorType((64,), dtype) for dtype in every]
         else:
-            kinds = [TensorType((64,) * 2, floats[0]), TensorType((64,), integers[0])]
-            kinds += [TensorType((64,) * rank, floats[0]) for rank in (1, 3, 4, 0)]
-            kinds += [TensorType((65,), integers[0])]  # offsets
-            kinds += [
-                TensorType((64,) * rank, dtype)
-                for rank, dtype in ((2, integers[0]), (0, integers[0]), (2, integers[2]))
-            ]
-        kinds, count = list(dict.fromkeys(kinds)), sum(parameter.is_tensor for parameter in self.parameters)
+            kinds = [TensorType((64, 64), floats), TensorType((64,), indices)]
+            kinds += [TensorType((64,) * rank, floats) for rank in (1, 3, 4, 0)]
+            kinds += [TensorType((65,), indices)]  # offsets
+            kinds += [TensorType((64, 64), indices), TensorType((), indices), TensorType((64, 64), torch.uint8)]
+        count = sum(parameter.is_tensor for parameter in self.parameters)
         for newest in range(len(kinds)):
             for choice in itertools.product(range(newest + 1), repeat=count):
                 if newest in choice:
@@ -146,20 +147,15 @@ class Definition:
                 )
             return program
 
-        backward = self.backward and self._checked_backward()
-        return Recipe(self.name, self.symbol, self.parameters, outputs, trace, backward, self.is_pointwise)
+        backward = self._backward if self.backward else None
+        return Recipe(self.name, self.symbol, self.parameters, outputs, trace, backward, self.is_pointwise, self.line)
 
     def gradients(self, grads: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         """Call the user's backward. It gives a gradient or None for each tensor parameter."""
-        self.snapshot.resolve()
-        pairs = list(zip(self.parameters, args, strict=True))
-        named = {parameter.name: arg for parameter, arg in pairs if parameter.keyword_only}
-        grad = tuple(grads) if len(grads) > 1 else grads[0]
-        result = self.snapshot.value[1](grad, *(arg for parameter, arg in pairs if not parameter.keyword_only), **named)
-        given = list(result) if isinstance(result, (tuple, list)) else [result]
+        given = as_tuple(self._call(self.snapshot.value[1], args, tuple(grads) if len(grads) > 1 else grads[0]))
         tensors = [k for k, parameter in enumerate(self.parameters) if parameter.is_tensor]
         if len(given) == len(args):
-            return given
+            return list(given)
         if len(given) != len(tensors):
             raise DefinitionError(
                 f"{self.name}: its backward returns {len(given)} gradient(s) for {len(tensors)} tensor parameter(s). "
@@ -167,20 +163,15 @@ class Definition:
             )
         return [given[tensors.index(k)] if k in tensors else None for k in range(len(args))]
 
-    def _checked_backward(self) -> Backward:
-        def backward(args: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-            if any(grad is None for grad in grads):
-                program = self.trace([TensorType(tuple(a.shape), a.dtype) if torch.is_tensor(a) else a for a in args])
-                like = next(grad for grad in grads if grad is not None)
-                zeros = [like.new_zeros(output.shape, dtype=output.dtypes[0]) for output in program.outputs]
-                grads = [zero if grad is None else grad for grad, zero in zip(grads, zeros, strict=True)]
-            results = zip(self.parameters, args, self.gradients(grads, args), needed, strict=False)
-            fitted = [
-                self._fitted(p, arg, grad) if need and grad is not None else None for p, arg, grad, need in results
-            ]
-            return fitted + [None] * (len(args) - len(fitted))
-
-        return backward
+    def _backward(self, args: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+        if any(grad is None for grad in grads):
+            program = self.trace(types_of(args))
+            like = next(grad for grad in grads if grad is not None)
+            zeros = [like.new_zeros(output.shape, dtype=output.dtypes[0]) for output in program.outputs]
+            grads = [zero if grad is None else grad for grad, zero in zip(grads, zeros, strict=True)]
+        results = zip(self.parameters, args, self.gradients(grads, args), needed, strict=False)
+        fitted = [self._fitted(p, arg, grad) if need and grad is not None else None for p, arg, grad, need in results]
+        return fitted + [None] * (len(args) - len(fitted))
 
     def _fitted(self, parameter: Parameter, arg: torch.Tensor, grad: Any) -> torch.Tensor:
         """A gradient of a broadcast argument is summed back to the argument's shape."""

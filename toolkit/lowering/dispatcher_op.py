@@ -1,29 +1,25 @@
-"""One registered torch op, whose eager, fake, lowered, differentiated and batched forms all read one trace."""
+"""One registered torch op, whose eager, fake, lowered, differentiated and batched forms all come from one trace."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from toolkit._seam.dynamo import frames
-from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, sizes
-from toolkit.lowering import batching, derivative, eager, emit, ptxas, tracing
-from toolkit.lowering.errors import DefinitionError
+from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, schemas, sizes
+from toolkit._seam.inductor.lowering.short_errors import breaking_the_graph
+from toolkit.lowering import batching, derivative, eager, emit, nodes, ptxas, tracing
+from toolkit.lowering.errors import DefinitionError, Line
 from toolkit.lowering.fingerprint import fingerprint
-from toolkit.lowering.ir import Array, Program, Shape
-from toolkit.lowering.signature import Parameter, schema
+from toolkit.lowering.ir import Array, Program
+from toolkit.lowering.signature import Parameter, TensorType, schema, types_of
+from toolkit.lowering.values import as_tuple
 
+_LIBRARY = torch.library.Library("toolkit", "FRAGMENT")  # kept for good: a compiled graph may name any of its ops
 # backward(args, the outputs' gradients, which arguments need one) -> a gradient or None for each argument
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
-
-
-class TensorType(NamedTuple):
-    """All that a trace knows of a tensor argument."""
-
-    shape: Shape
-    dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,30 +33,36 @@ class Recipe:
     trace: Callable[[Sequence[Any]], Program]
     backward: Backward | None = None
     is_pointwise: bool = False  # it is a pointwise op, or a gradient of one
+    line: Line | None = None  # where the user defined it
 
 
-class Kernel:
+class DispatcherOp:
     """An op in the dispatcher. The ops for its gradients and its batched forms are made when first needed."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.last_types: Sequence[Any] | None = None
         self._traced = functools.lru_cache(64)(lambda key: self.recipe.trace(key[0]))
-        signature = schema(recipe.parameters, recipe.outputs)
-        self.overload = dispatch.define(recipe.symbol, signature, self._eager, self._fake, self._vmap)
-        dispatch.define_derivatives(self.overload, self._backward, self._jvp)
+        name, untraced = recipe.symbol, torch.compiler.disable
+        _LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.toolkit, name).default
+        _LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, breaking_the_graph(self._fake), lib=_LIBRARY)
+        torch.library.register_vmap(self.overload, untraced(self._vmap), lib=_LIBRARY)
+        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, breaking_the_graph(self._jvp))
+        _LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
         loops.register(self.overload, self._lower)
         if torch.distributed.is_available():
             from torch.distributed.tensor import DTensor
 
-            dispatch.define_for_subclass(self.overload, DTensor, self._distributed)
+            torch.library.register_torch_dispatch(self.overload, DTensor, self._distributed, lib=_LIBRARY)
 
     def renew(self, recipe: Recipe) -> None:
         """Take a new definition with the same symbol. For some arguments it may read a file that has changed."""
         self.recipe = recipe
-        for symbol, kernel in _KERNELS.items():
+        for symbol, op in _OPS.items():
             if symbol.startswith(recipe.symbol):
-                kernel._traced.cache_clear()
+                op._traced.cache_clear()
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher drops trailing arguments that equal their defaults."""
@@ -70,8 +72,7 @@ class Kernel:
         return list(outputs) if self.recipe.outputs is None else tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
-        result = self.overload(*args)
-        return result if isinstance(result, (tuple, list)) else (result,)
+        return as_tuple(self.overload(*args))
 
     def _program(self, types: Sequence[Any], devices: set[torch.device]) -> tuple[Program, torch.device]:
         if len(devices) != 1:
@@ -94,8 +95,7 @@ class Kernel:
 
     def program_for(self, args: Sequence[Any]) -> Program:
         """The program for these real or fake arguments."""
-        types = [TensorType(tuple(a.shape), a.dtype) if isinstance(a, torch.Tensor) else a for a in args]
-        return self._program(types, {arg.device for arg in args if isinstance(arg, torch.Tensor)})[0]
+        return self._program(types_of(args), {arg.device for arg in args if isinstance(arg, torch.Tensor)})[0]
 
     def _prepare(self, args: Sequence[Any]) -> tuple[Program, list[torch.Tensor]]:
         """The program for these tensors, and its outputs, not yet filled."""
@@ -111,7 +111,7 @@ class Kernel:
             output.copy_(result)
         return self._pack(outputs)
 
-    def _distributed(self, *args: Any) -> Any:
+    def _distributed(self, subclass: type, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from toolkit.lowering import sharding
 
         frames.note_use(self.recipe.name, self.recipe.symbol)
@@ -122,35 +122,55 @@ class Kernel:
         cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
         program, outputs = self._prepare(self._complete(args))
-        self._check_assembly(program, None)  # the GPU has its say in the lowering, where an error is no graph break
+        self._check_assembly(program, None)  # the lowering checks it for the GPU, as an error there is no graph break
         return self._pack(outputs)
 
     def _lower(self, *args: Any) -> Any:
+        if (node := loops.current_node()) is not None:
+            nodes.quote_text(node)
+            nodes.add_outermost_frame(node, self.recipe.name, self.recipe.line)
         complete = self._complete(args)
         described = [loops.describe(arg) for arg in complete]
         types = [TensorType(*d[:2]) if d else sizes.from_sympy(arg) for arg, d in zip(complete, described, strict=True)]
         program, device = self._program(types, {each[2] for each in described if each})
         self._check_assembly(program, device)
-        outputs = emit.lower(program, complete, device, loops.writes_triton(device))
-        return loops.call_eagerly(self.overload, complete) if outputs is None else self._pack(outputs)
+        if (outputs := emit.lower(program, complete, device, loops.writes_triton(device))) is not None:
+            return self._pack(outputs)
+        if loops.writes_cpp_wrapper() and nodes.has_special_text(complete):
+            raise DefinitionError(
+                f"{self.overload} runs its eager form here, and Inductor's C++ wrapper would paste its text argument "
+                "into code unescaped. Use only letters, digits and spaces in the text, or compile without cpp_wrapper."
+            )
+        return loops.call_eagerly(self.overload, complete)
 
-    def _backward(self, args: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
-        complete = self._complete(args)
+    def _save(self, ctx: Any, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
+        ctx.output_types = types_of(outputs)
+        ctx.set_materialize_grads(False)
+
+    def _saved(self, ctx: Any) -> list[Any]:
+        return self._complete([s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)])
+
+    def _backward(self, ctx: Any, grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
+        complete = self._saved(ctx)
         if all(grad is None for grad in grads):
-            return [None] * len(args)
+            return [None] * len(needed)
         if self.recipe.backward is not None:
-            return self.recipe.backward(complete, grads, needed)[: len(args)]
+            return self.recipe.backward(complete, grads, needed)[: len(needed)]
         return [self.gradient(k, len(grads))(*grads, *complete)[0] if need else None for k, need in enumerate(needed)]
 
-    def _jvp(self, args: Sequence[Any], tangents: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+    def _jvp(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         """A gradient is linear in the outputs' gradients, so its own gradient for those is the forward derivative."""
         if self.recipe.backward is not None:
             raise DefinitionError(
                 f"{self.recipe.name} has a backward of its own, which says nothing of forward-mode derivatives. "
                 "Use reverse mode, or leave the backward to be derived."
             )
-        complete, results = self._complete(args), []
-        like = next(arg for arg in args if isinstance(arg, torch.Tensor))
+        complete, outputs, results = self._saved(ctx), ctx.output_types, []
+        like = next(arg for arg in complete if isinstance(arg, torch.Tensor))
         for j, (shape, dtype) in enumerate(outputs):
             grads: list[Any] = [None] * len(outputs)
             grads[j] = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
@@ -162,7 +182,7 @@ class Kernel:
             results.append(functools.reduce(torch.add, terms) if terms else None)
         return results
 
-    def gradient(self, position: int, outputs: int) -> "Kernel":
+    def gradient(self, position: int, outputs: int) -> "DispatcherOp":
         """The op from the outputs' gradients and this op's arguments to the gradient of one of them."""
         parent, wanted = self.recipe, self.recipe.parameters[position].name
         name = f"the gradient of {parent.name} for {wanted}"
@@ -179,17 +199,16 @@ class Kernel:
         names = [f"grad{k}" for k in range(len(taken) + outputs) if f"grad{k}" not in taken][:outputs]
         parameters = (*(Parameter(each, "Tensor?") for each in names), *parent.parameters)
         suffix = f"grad{position}" if parent.outputs else f"grad{position}of{outputs}"
-        return kernel_for(Recipe(name, f"{parent.symbol}_{suffix}", parameters, 1, trace, None, parent.is_pointwise))
+        symbol = f"{parent.symbol}_{suffix}"
+        return op_for(Recipe(name, symbol, parameters, 1, trace, None, parent.is_pointwise, parent.line))
 
     def _vmap(self, info: Any, dims: Sequence[int | None], *args: Any) -> Any:
-        moved = self._complete(
-            [arg if dim is None else arg.movedim(dim, 0) for arg, dim in zip(args, dims, strict=True)]
-        )
+        moved = self._complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])
         flags = [dim is not None for dim in dims] + [False] * (len(moved) - len(args))
         outputs = self._batched(flags)(*moved)
         return self._pack(outputs), self._pack([0] * len(outputs))
 
-    def _batched(self, flags: list[bool]) -> "Kernel":
+    def _batched(self, flags: list[bool]) -> "DispatcherOp":
         parent, dims = self.recipe, tuple(0 if flag else None for flag in flags)
 
         def trace(types: Sequence[Any]) -> Program:
@@ -210,35 +229,34 @@ class Kernel:
             return [found.get(k) if flag or k not in found else found[k].sum(0) for k, flag in enumerate(flags)]
 
         symbol = f"{parent.symbol}_vmap{''.join(str(int(flag)) for flag in flags)}"
-        return kernel_for(
-            Recipe(parent.name, symbol, parent.parameters, parent.outputs, trace, parent.backward and backward)
-        )
+        own = backward if parent.backward else None
+        return op_for(replace(parent, symbol=symbol, trace=trace, backward=own, is_pointwise=False))
 
 
-_KERNELS: dict[str, Kernel] = {}
+_OPS: dict[str, DispatcherOp] = {}
 
 
-def kernel_for(recipe: Recipe) -> Kernel:
-    """The op of this identity. Running a cell again with nothing changed gives the same op."""
-    if recipe.symbol not in _KERNELS:
-        _KERNELS[recipe.symbol] = Kernel(recipe)
-    return _KERNELS[recipe.symbol]
+def op_for(recipe: Recipe) -> DispatcherOp:
+    """The op with this symbol. Running a cell again with nothing changed gives the same op."""
+    if recipe.symbol not in _OPS:
+        _OPS[recipe.symbol] = DispatcherOp(recipe)
+    return _OPS[recipe.symbol]
 
 
-def _fingerprints(graph: cache_keys.Keyed) -> list[str] | None:
+def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:
     """What a graph's calls of our ops trace to, for its cache keys. None if that is not all that they compile to."""
     found = []
     for node in graph.calls:
-        namespace, _, name = dispatch.qualified_name(node.target).partition(".")
-        if namespace != dispatch.NAMESPACE or (kernel := _KERNELS.get(name.removesuffix(".default"))) is None:
+        namespace, _, name = schemas.op_name(node.target).partition(".")
+        if namespace != "toolkit" or (op := _OPS.get(name)) is None:
             continue
-        key = "example_value" if graph.is_dynamos else "val"
+        key = "example_value" if graph.is_from_dynamo else "val"
         if any(key not in each.meta for each in node.all_input_nodes):
             return None
-        if graph.is_dynamos and kernel.recipe.backward is not None:
+        if graph.is_from_dynamo and op.recipe.backward is not None:
             return None  # the backward is yet to be traced. Inductor's cache keys the graph that it becomes.
         try:
-            found.append(fingerprint(kernel.program_for(_example_arguments(node, key, kernel.recipe.parameters))))
+            found.append(fingerprint(op.program_for(_example_arguments(node, key, op.recipe.parameters))))
         except DefinitionError:
             return None  # the lowering reports it
     return found
@@ -246,11 +264,7 @@ def _fingerprints(graph: cache_keys.Keyed) -> list[str] | None:
 
 def _example_arguments(node: torch.fx.Node, key: str, parameters: Sequence[Parameter]) -> list[Any]:
     """A call's arguments as the dispatcher would pass them to the fake."""
-    args = []
-    for position, parameter in enumerate(parameters):
-        arg: Any = (
-            node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name, parameter.default)
-        )
-        arg = arg.meta[key] if isinstance(arg, torch.fx.Node) else arg
-        args.append(float(arg) if parameter.type.startswith("float") and arg is not None else arg)
-    return args
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta[key])
+    args = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in parameters[len(args) :])]
+    pairs = zip(parameters, args, strict=True)
+    return [float(arg) if p.type.startswith("float") and arg is not None else arg for p, arg in pairs]

@@ -9,10 +9,12 @@ from toolkit.lowering.errors import DefinitionError
 
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # PyTorch has no arithmetic on these. They can be moved, cast, bitcast and given to inline assembly.
 STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 SUPPORTED = (torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64, *STORAGE_ONLY)
+# The methods of a tensor that are short for `to(dtype)`.
+CAST_METHODS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+CAST_METHODS |= {"int": torch.int32, "long": torch.int64, "bool": torch.bool}
 
 
 class Strength(IntEnum):

@@ -1,4 +1,4 @@
-"""The eager reading of a program: each expression is one torch call on all elements at once."""
+"""The eager form of a program: each expression is one torch call on all elements at once."""
 
 import math
 from collections import Counter
@@ -13,6 +13,7 @@ from toolkit.lowering import dtypes, ir
 from toolkit.lowering.errors import BoundsError, DefinitionError, Line, placed
 from toolkit.lowering.ir import Array, Expr, Program
 from toolkit.lowering.loops import doubling_steps
+from toolkit.memory import BITS
 
 # A reduction is evaluated in slices of about this many elements, so that a matmul's worth of products is never held.
 MAX_REDUCTION_ELEMENTS = 1 << 24
@@ -44,7 +45,7 @@ def run(program: Program, args: Sequence[Any], device: torch.device) -> list[tor
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """torch cannot index or select the wide unsigned types on every device, but it can their bits."""
-    return tensor.view(dtypes.SIGNED[tensor.itemsize]) if tensor.dtype in _UNSIGNED else tensor
+    return tensor.view(BITS[tensor.itemsize]) if tensor.dtype in _UNSIGNED else tensor
 
 
 class _Evaluator:

@@ -1,4 +1,4 @@
-"""The Inductor reading of a program: its arrays become loop IR, for Triton or C++."""
+"""The lowering of a program: its arrays become loop IR, for Triton or C++."""
 
 import functools
 from collections import Counter
@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 
-from toolkit._seam.inductor.lowering import loops
+from toolkit._seam.inductor.lowering import loops, sizes, triton_ops
 from toolkit._seam.inductor.lowering.loops import Box, ops
 from toolkit.lowering import dtypes, ir
+from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.loops import doubling_steps
 from toolkit.lowering.ranges import Formulas
-from toolkit.lowering.scalars import Backend, Scalars
+from toolkit.lowering.scalars import CallSite, Scalars, applied
 from toolkit.lowering.tensors import same_shape
 
 _NEEDS_BUFFER = {"reduce": "a reduction", "scan": "a scan", "scatter": "a scatter-add (a gather's gradient is one)"}
@@ -23,17 +25,19 @@ _NEEDS_BUFFER = {"reduce": "a reduction", "scan": "a scan", "scatter": "a scatte
 
 def lower(program: Program, args: Sequence[Any], device: torch.device, triton: bool) -> list[Box] | None:
     """The program's outputs, or None if only its eager form will do."""
-    backend = Backend(program.name, device, triton, loops.is_inlined())
+    if triton:
+        triton_ops.install(AsmCall)
+    site = CallSite(program.name, device, triton, loops.is_inlined())
     arrays, calls = ir.arrays(program.outputs), program.assembly
     needs_eager = not triton and any(call.data.expansion is None for call in calls)
-    if backend.inlined:
+    if site.inlined:
         _refuse_buffers(program.name, arrays, needs_eager)
     elif needs_eager or (torch.are_deterministic_algorithms_enabled() and any(a.kind == "scatter" for a in arrays)):
         return None
-    emitter = _Emitter(backend, dict(zip(program.inputs, args, strict=True)))
+    emitter = _Emitter(site, dict(zip(program.inputs, args, strict=True)))
     emitter.build(arrays)
     outputs = [emitter.output(array, array in program.outputs[:k]) for k, array in enumerate(program.outputs)]
-    if not backend.inlined and any(not call.data.call.is_pure for call in calls):
+    if not site.inlined and any(not call.data.call.is_pure for call in calls):
         for output in outputs:
             output.realize()  # or each reader would run the assembly again
     return outputs
@@ -58,8 +62,8 @@ def _copied(array: Array) -> Array | None:
 
 
 class _Emitter:
-    def __init__(self, backend: Backend, args: dict[Array | None, Any]) -> None:
-        self.backend, self.args, self.device = backend, args, backend.device
+    def __init__(self, site: CallSite, args: dict[Array | None, Any]) -> None:
+        self.site, self.args, self.device = site, args, site.device
         self.boxes: dict[Array, list[Box]] = {}
 
     def build(self, arrays: list[Array]) -> None:
@@ -73,13 +77,13 @@ class _Emitter:
                 self.boxes[array] = self.boxes[source]  # nothing fuses with a scatter, so a copy would cost a kernel
                 continue
             self.boxes[array] = self.array(array)
-            if array.kind in ("input", "map") and not self.backend.inlined:
+            if array.kind in ("input", "map") and not self.site.inlined:
                 self.boxes[array][0].mark_reuse(readers[array])
 
     def scalars(self, array: Array) -> Any:
         """What evaluates the array's expressions at an index. Inductor calls it many times, and late."""
         loaders = {load: self.boxes[load.data.array][load.data.part].make_loader() for load in ir.loads(array)}
-        return functools.partial(Scalars, self.backend, Formulas(array), loaders)
+        return functools.partial(Scalars, self.site, Formulas(array), loaders)
 
     def array(self, array: Array) -> list[Box]:
         if array.kind == "input":
@@ -89,20 +93,30 @@ class _Emitter:
         if array.kind == "map":
             return [loops.pointwise(self.device, dtype, array.shape, elements[0])]
         if array.kind == "reduce":
-            types, over = (dtypes.wide(array.exprs[0].dtype), dtype), ir.lengths(array.axes[len(array.shape) :])
-            return [loops.reduction(self.device, array.data, types, array.shape, over, elements[0])]
+            return [self.reduce(array, elements[0])]
         return self.scan(array, elements) if array.kind == "scan" else [self.scatter(array, at)]
 
+    def reduce(self, array: Array, element: Any) -> Box:
+        lengths = [sympy.sympify(size) for size in ir.lengths(array.axes[len(array.shape) :])]
+        # Inductor may reorder loops to suit the strides, and argmax would count in that order. One loop has one order.
+        over = [sympy.prod(lengths)] if array.data.startswith("arg") else lengths
+
+        def inner_fn(index: Sequence[sympy.Expr], at: Sequence[sympy.Expr]) -> Any:
+            if len(at) != len(lengths):
+                at = [sizes.ModularIndexing(at[0], sympy.prod(lengths[d + 1 :]), n) for d, n in enumerate(lengths)]
+            return element([*index, *at])
+
+        types = dtypes.wide(array.exprs[0].dtype), dtypes.wide(array.dtypes[0])
+        return loops.reduction(self.device, array.data, types, array.shape, over, inner_fn)
+
     def scan(self, array: Array, elements: list[Any]) -> list[Box]:
-        combiner, backend = array.data, replace(self.backend, inlined=True)
-        formulas = Formulas(Array("map", (), ()))
+        combiner, site = array.data, replace(self.site, inlined=True)
 
         def combine(earlier: Sequence[Any], later: Sequence[Any]) -> tuple[Any, ...]:
-            scalars = Scalars(backend, formulas, {}, ())
-            scalars.values.update(zip((*combiner.earlier, *combiner.later), (*earlier, *later), strict=True))
-            return tuple(scalars.value(result) for result in combiner.results)
+            slots = zip((*combiner.earlier, *combiner.later), (*earlier, *later), strict=True)
+            return applied(site, combiner.results, dict(slots))
 
-        # Triton's scan is a function apart, which sees neither the kernel's sizes nor lines that we write into it.
+        # Triton's scan is a separate function, which sees neither the kernel's sizes nor lines that we write into it.
         inside = ir.walk(combiner.results)
         if not any(e.op == "asm" or (e.op == "const" and not isinstance(e.data, (int, float))) for e in inside):
             types = [dtypes.wide(dtype) for dtype in array.dtypes]
@@ -134,6 +148,6 @@ class _Emitter:
         load, source = box.make_loader(), box.get_dtype()
         if source == dtype:
             return box
-        if dtype in dtypes.HALVES and self.backend.triton and loops.loads_halves_as_float32():
+        if dtype in dtypes.HALVES and self.site.triton and loops.loads_halves_as_float32():
             return loops.pointwise(self.device, dtype, shape, load)  # the store narrows it
         return loops.pointwise(self.device, dtype, shape, lambda i: ops.to_dtype(load(i), dtype, src_dtype=source))

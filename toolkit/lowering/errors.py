@@ -1,24 +1,23 @@
 """Errors about an op, each placed at the line of the user's definition that caused it."""
 
+import inspect
 import linecache
 import os
 import sys
 import traceback
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from toolkit.errors import ToolkitError
 
-_OURS = (f"{Path(__file__).parent}{os.sep}", f"{Path(__file__).parent.parent / '_seam'}{os.sep}")
-_NOT_THE_USERS = (
-    *_OURS,
-    str(Path(__file__).parent.parent / "ops.py"),
-    f"{Path(torch.__file__).parent}{os.sep}",
-    "<frozen",
-)
+_PACKAGE = Path(__file__).parent.parent
+_FOLDERS = (_PACKAGE / "lowering", _PACKAGE / "_seam", Path(torch.__file__).parent)
+_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _FOLDERS), str(_PACKAGE / "ops.py"), "<frozen")
 
 
 class DefinitionError(ToolkitError):
@@ -41,25 +40,43 @@ def is_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS)
 
 
+def _first_of_the_users(stack: Iterable[tuple[FrameType, int]]) -> Line | None:
+    return next((Line(f.f_code.co_filename, number) for f, number in stack if is_users(f.f_code.co_filename)), None)
+
+
 def current_line() -> Line | None:
     """The innermost line of the user's that is running."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+    return _first_of_the_users(traceback.walk_stack(sys._getframe(1)))
 
 
 def raising_line(error: BaseException) -> Line | None:
     """The innermost line of the user's that `error` passed through."""
-    lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if is_users(line.file)), None)
+    return _first_of_the_users(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def first_line(function: Any) -> Line | None:
+    """Where a Python function starts."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and Line(code.co_filename, code.co_firstlineno)
 
 
 def placed(op: str, line: Line | None, message: str) -> str:
     """`message` after the op's name, with the user's line quoted below it."""
-    if line is None or Path(line.file).parent == Path(__file__).parent.parent / "library":
+    if line is None or Path(line.file).parent == _PACKAGE / "library":
         return f"{op}: {message}"
     name = Path(line.file).name
     in_cell = name.removesuffix(".py").isdigit() or name.startswith("<")  # a cell's file name means nothing to its user
     place = f"line {line.number}" if in_cell else f"{name}:{line.number}"
     return f"{op}: {message}\n  {place}: {linecache.getline(*line).strip()}".removesuffix(": ")
+
+
+def with_placed_errors(op: str, run: Callable[[], Any], start: Line | None = None) -> Any:
+    """Call `run`. Whatever it raises becomes a few lines that name the op and the user's line, or else `start`."""
+    try:
+        return run()
+    except GuardOnDataDependentSymNode:
+        raise  # Dynamo turns it into a graph break
+    except Exception as error:
+        reason = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {error!s:.300}"
+        message = placed(op, raising_line(error) or start, reason)
+    raise DefinitionError(message)

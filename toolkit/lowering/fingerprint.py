@@ -1,11 +1,11 @@
 """A digest of a traced program. It covers every value that the trace used, by whatever route the value came."""
 
 import functools
-import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from toolkit import digests
 from toolkit.lowering import ir, tracing
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.ir import Array, Expr, Program
@@ -17,13 +17,13 @@ _PACKAGE = Path(__file__).parent.parent
 @functools.cache
 def _toolkit_digest() -> str:
     """A new toolkit may lower the same program differently."""
-    files = sorted([*_PACKAGE.glob("lowering/*.py"), *_PACKAGE.glob("_seam/lowering/*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    files = sorted([*_PACKAGE.glob("lowering/*.py"), *_PACKAGE.glob("_seam/inductor/lowering/*.py")])
+    return digests.digest(*(file.read_bytes() for file in files))
 
 
 def digest(*parts: object) -> str:
     """A digest of plain data, for this version of the toolkit."""
-    return hashlib.sha256(repr([_toolkit_digest(), *parts]).encode()).hexdigest()
+    return digests.digest(_toolkit_digest(), *parts)
 
 
 def fingerprint(program: Program) -> str:

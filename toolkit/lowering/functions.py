@@ -21,6 +21,7 @@ from toolkit.lowering.values import (
     FUNCTIONS,
     Traced,
     Value,
+    as_condition,
     as_value,
     common_dtype,
     constant,
@@ -125,7 +126,7 @@ def _as_float(x: Any) -> Value:
 @_function
 def where(condition: Any, a: Any, b: Any) -> Value:
     """`a` where `condition` holds, else `b`. Both are computed everywhere: `ops.masked` holds loads back."""
-    return select("where", as_value(condition), as_value(a), as_value(b))
+    return select("where", as_condition(condition, "where"), as_value(a), as_value(b))
 
 
 @_function

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from toolkit.lowering import ir, loops
-from toolkit.lowering.affine import MAX_OPERATIONS, Affine, Branch, Case, NotAffine, Variable, of, sign
+from toolkit.lowering.affine import MAX_OPERATIONS, Affine, Branch, BranchCase, NotAffine, Variable, of, sign
 from toolkit.lowering.functions import where
 from toolkit.lowering.ir import Expr, Size
 from toolkit.lowering.tensors import Tensor, conjunction, mapped, masked
@@ -33,20 +33,20 @@ def gathered(read: Expr, grad: Value, axes: Sequence[Expr]) -> Tensor | None:
     grad = loops.reduced("sum", [axis for axis in axes if axis not in used], grad)
     at = [ir.axis(size) for size in shape]
     try:
-        terms = [_share(case, forms, grad, at) for case, forms in _cases(used, mask, indices)]
+        terms = [_contribution(case, forms, grad, at) for case, forms in _cases(used, mask, indices)]
     except NotAffine:
         return None
     return mapped(at, functools.reduce(operator.add, terms) if terms else constant(0, grad.dtype, grad.expr.strength))
 
 
-def _cases(axes: Sequence[Expr], mask: Expr, indices: Sequence[Expr]) -> list[tuple[Case, list[Affine]]]:
+def _cases(axes: Sequence[Expr], mask: Expr, indices: Sequence[Expr]) -> list[tuple[BranchCase, list[Affine]]]:
     """Each way in which the branches of the indices can go, with the forms that the indices then have."""
     found = []
     pending: list[dict[Expr, bool]] = [{}]
     for choices in pending:
         if len(pending) > 2 * _MAX_CASES:
             raise NotAffine
-        case = Case(axes, mask, choices)
+        case = BranchCase(axes, mask, choices)
         if any(guard_or_false(variable.count <= 0) for variable in case.axes.values()):
             continue
         try:
@@ -56,7 +56,7 @@ def _cases(axes: Sequence[Expr], mask: Expr, indices: Sequence[Expr]) -> list[tu
     return found
 
 
-def _share(case: Case, forms: Sequence[Affine], grad: Value, at: Sequence[Expr]) -> Value:
+def _contribution(case: BranchCase, forms: Sequence[Affine], grad: Value, at: Sequence[Expr]) -> Value:
     """What the points of one case add to the element at `at`."""
     equations, bounded = list(case.equations), [*case.axes.values(), *case.remainders]
     for form, position in zip(forms, at, strict=True):

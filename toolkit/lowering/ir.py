@@ -1,14 +1,14 @@
-"""The expression IR that a definition is traced into. Every form of an op is a reading of it.
+"""The expression IR that a definition is traced into. Every form of an op is derived from it.
 
 An `Expr` is one element's worth of loop-free arithmetic. An `Array` runs expressions over its axes, and other
 expressions load from it. Nothing is ever changed once made, and `serial` puts both in dependency order.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -116,18 +116,21 @@ class Program:
         return [expr for expr in walk(roots) if expr.op == "asm"]
 
 
-def in_order(exprs: Iterable[Expr]) -> list[Expr]:
+Item = TypeVar("Item", Expr, Array)
+
+
+def in_order(items: Iterable[Item]) -> list[Item]:
     """Oldest first, which is dependency order."""
-    return sorted(exprs, key=lambda expr: expr.serial)
+    return sorted(items, key=lambda item: item.serial)
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """`roots` and all that they are computed from, in dependency order."""
+def walk(roots: Iterable[Item], sources: Callable[[Any], Iterable[Item]] = lambda expr: expr.args) -> list[Item]:
+    """`roots` and all that they are computed from, in dependency order. An unrolled loop is too deep to recurse."""
     seen, stack = set(), list(roots)
     while stack:
-        if (expr := stack.pop()) not in seen:
-            seen.add(expr)
-            stack += expr.args
+        if (item := stack.pop()) not in seen:
+            seen.add(item)
+            stack += sources(item)
     return in_order(seen)
 
 
@@ -138,12 +141,7 @@ def loads(array: Array) -> list[Expr]:
 
 def arrays(roots: Iterable[Array]) -> list[Array]:
     """`roots` and all that they load from, in dependency order."""
-    seen, stack = set(), list(roots)
-    while stack:
-        if (array := stack.pop()) not in seen:
-            seen.add(array)
-            stack += [load.data.array for load in loads(array)]
-    return sorted(seen, key=lambda array: array.serial)
+    return walk(roots, lambda array: [load.data.array for load in loads(array)])
 
 
 def rewrite(roots: Iterable[Expr], replaced: dict[Expr, Expr]) -> tuple[Expr, ...]:

@@ -9,19 +9,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from toolkit.lowering import dtypes, ir, tracing
 from toolkit.lowering.errors import DefinitionError, current_line
 from toolkit.lowering.ir import Array, Combiner, Expr, Shape
-from toolkit.lowering.tensors import (
-    Tensor,
-    as_index,
-    as_shape,
-    compute,
-    conjunction,
-    load,
-    mapped,
-    masked,
-    outer_axes,
-    over,
-)
-from toolkit.lowering.values import FUNCTIONS, Value, as_value, common_dtype, convert, settled
+from toolkit.lowering.tensors import Tensor, as_index, as_shape, compute, conjunction, load, mapped, outer_axes, over
+from toolkit.lowering.values import FUNCTIONS, Value, as_condition, as_tuple, as_value, common_dtype, convert, settled
 
 REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "any", "all")
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -78,7 +67,7 @@ def scan(combine: Any, x: Any, dim: int = -1, reverse: bool = False) -> Any:
     >>> ops.scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (decay, x), dim=1)[1]
     """
     several = isinstance(x, (tuple, list))
-    parts = tuple(x) if several else (x,)
+    parts = as_tuple(x)
     if not parts or not all(isinstance(part, Tensor) and part.ndim for part in parts):
         raise DefinitionError("ops.scan(combine, x, dim) scans a tensor, or a tuple of them. tk.compute makes one.")
     shape = parts[0].shape
@@ -165,14 +154,12 @@ def scatter_add(
     def entry(*at: Value) -> tuple[Value, list[Value], Value]:
         conditions = tracing.scope()
         if where is not None:
-            condition = as_value(where(*at))
-            masked(condition, lambda: 0)  # refuses a condition that is not bool
-            conditions += (condition.expr,)
+            conditions += (as_condition(where(*at), "scatter_add").expr,)
         with tracing.under(conditions):
             pair = element(*at)
             if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise DefinitionError("The function of ops.scatter_add must return (index, value).")
-            index = pair[0] if isinstance(pair[0], (tuple, list)) else (pair[0],)
+            index = as_tuple(pair[0])
             if len(index) != len(target):
                 raise DefinitionError(f"The result has {len(target)} dimension(s), but the index has {len(index)}.")
             return conjunction(conditions), [as_index(i) for i in index], _element(pair[1], "scatter_add")

@@ -9,12 +9,15 @@ import torch
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from toolkit._seam.dynamo import graphs
-from toolkit._seam.dynamo.graphs import REQUIRED, example
+from toolkit._seam.dynamo.fake_tensors import hint
+from toolkit._seam.inductor.lowering import schemas
 from toolkit.lowering import spellings
 from toolkit.lowering.effects import Effects
 from toolkit.lowering.errors import DefinitionError, placed, raising_line
-from toolkit.lowering.spellings import Call, Spelling
+from toolkit.lowering.nodes import example
+from toolkit.lowering.signature import REQUIRED
+from toolkit.lowering.spellings import BoundCall, Spelling
+from toolkit.lowering.values import as_tuple
 
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "eq", "ne"}
 _ABOUT_A_TENSOR = {"size", "dim", "numel"}
@@ -24,15 +27,15 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 class Match(NamedTuple):
     """One place. `calls` has its arguments as the pattern takes them, and is empty if they are not understood.
 
-    `nodes` are the model's nodes that the pattern covers, `twins` the pairs of equal calls that were taken for one
-    value, and `pins` pairs of numbers that must stay equal.
+    `nodes` are the model's nodes that the pattern covers, `repeats` the pairs of equal calls that were taken for one
+    value, and `guards` pairs of numbers that must stay equal.
     """
 
     root: Node
-    calls: list[Call]
+    calls: list[BoundCall]
     nodes: list[Node]
-    twins: tuple[Node, ...] = ()
-    pins: tuple[tuple[Any, Any], ...] = ()
+    repeats: tuple[Node, ...] = ()
+    guards: tuple[tuple[Any, Any], ...] = ()
 
 
 class OpPattern:
@@ -42,31 +45,31 @@ class OpPattern:
         self.name, self.op = name, op
 
     def match(self, node: Node, effects: Effects) -> Match | None:
-        found = next(spellings.readings(node, beside=self.name), None)
+        found = next(spellings.bindings(node, beside=self.name), None)
         if found is None or found.name != self.name or not _gives_tensors(node):
             return None
-        calls: list[Call] = []
-        for call in self._proposals(found):
+        calls: list[BoundCall] = []
+        for call in self._candidates(found):
             is_new = all(_text(call.source) != _text(other.source) for other in calls)
             if is_new and _means_the_same(call, call.source, found, node, effects):
                 calls.append(call)
         return Match(node, calls, [node])
 
-    def _proposals(self, found: Call) -> Iterator[Call]:
+    def _candidates(self, found: BoundCall) -> Iterator[BoundCall]:
         """The model's arguments in each of the op's signatures: by name, also with its defaults, and by position."""
-        for formals in map(spellings.operands, spellings.signatures(self.op)):
-            required = {key for key, formal in formals.items() if formal.default is REQUIRED}
+        for parameters in map(spellings.operands, spellings.signatures(self.op)):
+            required = {key for key, parameter in parameters.items() if parameter.default is REQUIRED}
             flag = dict.fromkeys(required & {"cudnn_enabled"}, torch.backends.cudnn.enabled)
             for values in (found.given, found.filled() | flag):
-                given = {key: value for key, value in values.items() if key in formals}
+                given = {key: value for key, value in values.items() if key in parameters}
                 if required <= given.keys() and found.essential().keys() <= given.keys():
-                    call = Call(self.name, Spelling(self.op, (), {}), formals, given)
+                    call = BoundCall(self.name, Spelling(self.op, (), {}), parameters, given)
                     if spellings.fits(call):
                         yield call._replace(source=call.written())
         yield spellings.by_position(self.name, found.source._replace(target=self.op))
 
 
-def _means_the_same(own: Call, spelled: Spelling, found: Call, node: Node, effects: Effects) -> bool:
+def _means_the_same(own: BoundCall, spelled: Spelling, found: BoundCall, node: Node, effects: Effects) -> bool:
     """Whether the pattern's spelling, with the model's arguments, is the call that the model makes."""
     if _text(spelled) == _text(found.source):
         return True
@@ -83,8 +86,8 @@ def _text(spelling: Spelling) -> tuple[Any, str]:
 class _State(NamedTuple):
     bound: dict[Node, Any]  # the pattern's node -> what it stands for in the model
     later: tuple[tuple[Any, Any], ...] = ()  # sizes and numbers, compared once every tensor is bound
-    pairs: tuple[tuple[Call, Call, Node], ...] = ()  # the pattern's call, the model's, and the model's node
-    twins: tuple[Node, ...] = ()
+    pairs: tuple[tuple[BoundCall, BoundCall, Node], ...] = ()  # the pattern's call, the model's, and the model's node
+    repeats: tuple[Node, ...] = ()
 
 
 class _Tracer(GraphAppendingTracer):
@@ -116,9 +119,8 @@ class SubgraphPattern:
                 result = function(*(Proxy(node, tracer) for node in self.inputs))
         except Exception as error:
             advice = "A pattern is straight-line torch code that does not branch on its inputs or hold tensors"
-            raise DefinitionError(
-                placed(f"The pattern {name}", raising_line(error), f"{error!s:.200}. {advice}.")
-            ) from None
+            message = placed(f"The pattern {name}", raising_line(error), f"{error!s:.200}. {advice}.")
+            raise DefinitionError(message) from None
         if not isinstance(result, Proxy) or result.node in self.inputs:
             raise DefinitionError(f"The pattern {name} must compute one tensor from its parameters, and return it.")
         self.root = result.node
@@ -140,27 +142,21 @@ class SubgraphPattern:
         if not _gives_tensors(node):
             return None
         for state in self._unify(self.root, node, _State({})):
-            pins: list[tuple[Any, Any]] = []
-            if not all(_agree(self._evaluate(a, state), map_arg(b, example), pins) for a, b in state.later):
+            guards: list[tuple[Any, Any]] = []
+            if not all(_agree(self._evaluate(a, state), map_arg(b, example), guards) for a, b in state.later):
                 continue
-            if not all(effects.of(twin).is_pure for twin in state.twins):
+            if not all(effects.of(repeat).is_pure for repeat in state.repeats):
                 continue
             is_understood = all(
                 _means_the_same(own, own.written(), found, at, effects) for own, found, at in state.pairs
             )
             call = spellings.by_position("", Spelling(None, tuple(state.bound[each] for each in self.inputs), {}))
-            return Match(node, [call] * is_understood, [at for *_, at in state.pairs], state.twins, tuple(pins))
+            return Match(node, [call] * is_understood, [at for *_, at in state.pairs], state.repeats, tuple(guards))
         return None
 
     def _evaluate(self, value: Any, state: _State) -> Any:
         def of(node: Node) -> Any:
-            if node in state.bound:
-                return map_arg(state.bound[node], example)
-            args, kwargs = map_arg((node.args, node.kwargs), of)
-            target: Any = node.target
-            return (
-                getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
-            )
+            return map_arg(state.bound[node], example) if node in state.bound else Spelling.of(node).run(of)
 
         try:
             return map_arg(value, of)
@@ -179,18 +175,18 @@ class SubgraphPattern:
             if state.bound[own] is found:
                 yield state
             elif _same_call(state.bound[own], found):
-                yield state._replace(twins=(*state.twins, state.bound[own], found))
+                yield state._replace(repeats=(*state.repeats, state.bound[own], found))
         elif own in self.inputs:
             yield state._replace(bound={**state.bound, own: found})
         elif isinstance(found, Node):
             yield from self._unify_calls(own, found, state)
 
     def _unify_calls(self, own: Node, found: Node, state: _State) -> Iterator[_State]:
-        mine = list(spellings.readings(own, beside=spellings.op_of(found)))
-        theirs = list(spellings.readings(found, beside=spellings.op_of(own)))
+        mine = list(spellings.bindings(own, beside=spellings.op_of(found)))
+        theirs = list(spellings.bindings(found, beside=spellings.op_of(own)))
         if not mine or not theirs or mine[0].name != theirs[0].name:
             return
-        # The model's arguments have types, so its first reading is the right one. The last ones go by position.
+        # The model's arguments have types, so its first binding is the right one. The last ones go by position.
         for a, b in [*((each, theirs[0]) for each in mine), (mine[-1], theirs[-1])]:
             keys, ours, others = list(a.essential() | b.essential()), a.filled(), b.filled()
             if all(key in ours and key in others for key in keys):
@@ -228,17 +224,17 @@ def _has_visible_write(node: Node) -> bool:
     if not spellings.is_in_place(node):
         return False
     written = node.all_input_nodes[0]
-    is_own = written.op == "placeholder" or graphs.gives_new_tensor(spellings.op_of(written) or "")
+    is_own = written.op == "placeholder" or schemas.gives_new_tensor(spellings.op_of(written) or "")
     return not (is_own and node.users and len(written.users) == 1)
 
 
-def _same_dims(dims: Any, found: Call) -> bool:
+def _same_dims(dims: Any, found: BoundCall) -> bool:
     """Whether a pattern's constant `dim` is the model's, where one may count from the back."""
     rank = getattr(example(found.given.get("self")), "ndim", 0)
     if not rank or any(getattr(example(value), "ndim", 0) > rank for value in found.given.values()):
         return False
     rank += found.name == "unsqueeze"
-    ours, theirs = (list(each) if isinstance(each, (tuple, list)) else [each] for each in (dims, found.filled()["dim"]))
+    ours, theirs = as_tuple(dims), as_tuple(found.filled()["dim"])
     if not all(type(dim) is int for dim in ours + theirs):
         return False
     return [dim + rank * (dim < 0) for dim in ours] == [dim + rank * (dim < 0) for dim in theirs]
@@ -256,19 +252,19 @@ def _same_call(a: Any, b: Any) -> bool:
     """Whether the model makes one call twice, as in `torch.sin(x) * torch.sin(x)`."""
     if not (isinstance(a, Node) and isinstance(b, Node)) or spellings.op_of(a) is None:
         return False
-    return _text(Spelling(a.target, a.args, a.kwargs)) == _text(Spelling(b.target, b.args, b.kwargs))
+    return _text(Spelling.of(a)) == _text(Spelling.of(b))
 
 
-def _agree(a: Any, b: Any, pins: list[tuple[Any, Any]]) -> bool:
+def _agree(a: Any, b: Any, guards: list[tuple[Any, Any]]) -> bool:
     if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
-        return len(a) == len(b) and all(_agree(x, y, pins) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and all(_agree(x, y, guards) for x, y in zip(a, b, strict=True))
     if not (isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS)):
         return type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b
     if isinstance(a, bool) != isinstance(b, bool):
         return False  # x[True] is not x[1]
-    x, y = graphs.hint(a), graphs.hint(b)
+    x, y = hint(a), hint(b)
     # Constants that float32 cannot tell apart are the same constant: 0.7978845608 is sqrt(2 / pi).
     if x is None or y is None or not (x == y or (isinstance(x, float) and math.isclose(x, y, rel_tol=6e-8))):
         return False
-    pins += [(a, b)] if x == y else [(a, x), (b, y)]
+    guards += [(a, b)] if x == y else [(a, x), (b, y)]
     return True

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from toolkit.lowering.definition import Definition
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.tensors import Tensor, compute, elementwise
-from toolkit.lowering.values import Traced, Value, as_value, constant, node
+from toolkit.lowering.values import Traced, Value, as_tuple, as_value, constant, map_results, node
 
 
 def inline(definition: Definition, args: Sequence[Any]) -> Any:
@@ -14,17 +14,15 @@ def inline(definition: Definition, args: Sequence[Any]) -> Any:
     for parameter, arg in zip(definition.parameters, args, strict=True):
         if isinstance(arg, Traced) and not parameter.is_tensor:
             raise DefinitionError(f"{parameter.name} of {definition.name} is a scalar, and cannot be a traced value.")
-    is_operand = [p.is_tensor and arg is not None for p, arg in zip(definition.parameters, args, strict=True)]
+
+    def convert(make: Any) -> list[Any]:
+        """The arguments, where `make` has converted each number or element that stands for a tensor."""
+        pairs = zip(definition.parameters, args, strict=True)
+        return [make(a) if p.is_tensor and a is not None and not isinstance(a, Tensor) else a for p, a in pairs]
+
     if definition.is_pointwise:
-        operands = [
-            as_value(a) if flag and not isinstance(a, Tensor) else a for a, flag in zip(args, is_operand, strict=True)
-        ]
-        return elementwise(lambda *values: _pointwise(definition, values), operands)
-    tensors = [
-        compute((), lambda arg=arg: arg) if flag and not isinstance(arg, Tensor) else arg
-        for arg, flag in zip(args, is_operand, strict=True)
-    ]
-    result = definition.apply(tensors)
+        return elementwise(lambda *values: _pointwise(definition, values), convert(as_value))
+    result = definition.apply(convert(lambda arg: compute((), lambda: arg)))
     if definition.backward is None:
         return result
 
@@ -37,14 +35,14 @@ def inline(definition: Definition, args: Sequence[Any]) -> Any:
     def marked(each: Any) -> Any:
         return elementwise(lambda value: node("custom", [value, value], value.dtype, refuse), [each])
 
-    return tuple(map(marked, result)) if isinstance(result, (tuple, list)) else marked(result)
+    return map_results(marked, result)
 
 
 def _pointwise(definition: Definition, args: Sequence[Any]) -> Any:
     result = definition.apply(args)
     if definition.backward is None:
         return result
-    values = [as_value(each) for each in (result if isinstance(result, (tuple, list)) else (result,))]
+    values = [as_value(each) for each in as_tuple(result)]
     traced = [k for k, arg in enumerate(args) if isinstance(arg, Value)]
 
     def with_rule(output: int) -> Value:

@@ -5,18 +5,17 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from toolkit._seam.dynamo import frames
-from toolkit._seam.inductor.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch, schemas
 from toolkit.lowering import showing, signature, tracing
 from toolkit.lowering.definition import Definition
-from toolkit.lowering.dispatcher_op import TensorType, kernel_for
-from toolkit.lowering.errors import DefinitionError, Line, current_line, placed
+from toolkit.lowering.dispatcher_op import op_for
+from toolkit.lowering.errors import DefinitionError, current_line, first_line, placed
 from toolkit.lowering.nesting import inline
-from toolkit.lowering.signature import REQUIRED
 from toolkit.lowering.snapshot import Snapshot
 from toolkit.lowering.values import Traced
 from toolkit.records.op import OpListing
@@ -44,25 +43,23 @@ class Op(dispatch.Handle):
         super().__init__(definition.symbol)
         self.name = self.__name__ = self.__qualname__ = definition.name
         self.reference, self.tolerance, self._hint = reference, _checked_tolerance(tolerance), hint
-        self._example = definition.example and definition.example.types
         self._outputs = definition.count_outputs() if outputs == 0 else outputs
-        # Plain tuples, so that Dynamo can trace a call.
-        self._slots = tuple(
-            (p.name, p.type, p.default is REQUIRED, None if p.default is REQUIRED else p.default, p.keyword_only)
-            for p in definition.parameters
-        )
-        self._widens_numbers = not hint
+        self._bind = signature.binder(definition.parameters)
+        self.__signature__ = inspect.signature(self._bind)
+        self._types = {parameter.name: parameter.type for parameter in definition.parameters}
+        self._widens_numbers = not hint  # only assembly has a hint, and its operands must keep the tensors' width
         self._adopt(definition)
 
     def _adopt(self, definition: Definition) -> None:
-        self._definition, self._kernel = definition, kernel_for(definition.recipe(self._outputs))
-        self._kernel.renew(definition.recipe(self._outputs))
-        self.point_at(self._kernel.overload)
-        if self._kernel.recipe.backward is None and self._outputs is not None:
+        recipe = definition.recipe(self._outputs)
+        self._definition, self._registered = definition, op_for(recipe)
+        self._registered.renew(recipe)
+        self.point_at(self._registered.overload)
+        if recipe.backward is None and self._outputs is not None:
             # A graph from the disk cache may name these without ever tracing the backward.
             for position, parameter in enumerate(definition.parameters):
                 if parameter.is_tensor:
-                    self._kernel.gradient(position, self._outputs)
+                    self._registered.gradient(position, self._outputs)
         frames.drop_superseded(self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,16 +86,23 @@ class Op(dispatch.Handle):
         self._adopt(Definition(old.name, old.is_pointwise, old.parameters, snapshot, old.line))
         return backward
 
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DefinitionError(
+            f"{self.name} takes all its forms from its definition. Edit that, or use its register_backward."
+        )
+
+    register_kernel = register_fake = register_autograd = register_vmap = register_autocast = _refuse
+    register_torch_dispatch = set_kernel_enabled = _refuse
+
     @property
     def schema(self) -> str:
-        return dispatch.schema_of(self.overload)
+        return schemas.text(self.overload)
 
     def loop_ir(self, *args: Any, **kwargs: Any) -> OpListing:
         """The schema, and Inductor's loop IR for these arguments. With none, for those of the last call or a guess."""
-        types = self._kernel.last_types or self._example
+        types = self._registered.last_types
         if args or kwargs:
-            values = _as_arguments(self, _bound(self, args, kwargs))
-            types = [TensorType(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else v for v in values]
+            types = signature.types_of(_as_arguments(self, _bound(self, args, kwargs)))
         return showing.listing(self._definition, self.schema, types, strict=bool(args or kwargs))
 
     def __repr__(self) -> str:
@@ -138,37 +142,23 @@ def _rebuilt(state: bytes) -> Op:
 
 def _bound(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """An argument for each parameter."""
-    values, used = [], 0
-    for position, (name, _, required, default, keyword_only) in enumerate(op._slots):
-        if position < len(args) and not keyword_only:
-            values.append(args[position])
-            used += 1
-        elif name in kwargs:
-            values.append(kwargs[name])
-            used += 1
-        elif required:
-            raise DefinitionError(f"{op.name}: the argument {name} is missing. {op._hint}".strip())
-        else:
-            values.append(default)
-    if used != len(args) + len(kwargs):
-        names = ", ".join([slot[0] + "=" * slot[4] for slot in op._slots])
-        raise DefinitionError(
-            f"{op.name}: it takes ({names}), and got an extra or repeated argument. {op._hint}".strip()
-        )
-    return values
+    try:
+        return op._bind(*args, **kwargs)
+    except TypeError as error:
+        problem = f"{str(error).partition('() ')[2]}. Its parameters are {inspect.signature(op._bind)}."
+    raise DefinitionError(f"{op.name}: {problem} {op._hint}".strip())
 
 
 def _as_arguments(op: Op, values: list[Any]) -> list[Any]:
     """As in PyTorch, a number or a 0-d CPU tensor may stand for a tensor on any device."""
-    tensors = [value for value, slot in zip(values, op._slots) if isinstance(value, torch.Tensor)]  # noqa: B905
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if not tensors:
         raise DefinitionError(f"{op.name}: none of its arguments is a tensor. Pass at least one.")
     like, arguments = tensors[0], []
     for tensor in tensors:
         if like.ndim == 0 and (like.device.type == "cpu" or tensor.ndim > 0):
             like = tensor
-    for position, value in enumerate(values):
-        name, kind = op._slots[position][:2]
+    for (name, kind), value in zip(op._types.items(), values, strict=True):
         if value is None and kind.endswith("?"):
             pass
         elif not kind.startswith("Tensor"):
@@ -229,29 +219,26 @@ def identifier(name: Any) -> str:
     if not isinstance(name, str):
         raise DefinitionError(f"name must be a string, not {name!r:.40}.")
     cleaned = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60]
-    return (
-        cleaned if cleaned[:1].isalpha() and cleaned != "lambda" else f"op_{cleaned}".removesuffix("_lambda").strip("_")
-    )
+    is_usable = cleaned[:1].isalpha() and cleaned != "lambda"
+    return cleaned if is_usable else f"op_{cleaned}".removesuffix("_lambda").strip("_")
 
 
-def _from_function(function: Any, is_pointwise: bool, options: dict[str, Any]) -> Any:
+def _from_function(function: Any, is_pointwise: bool, name: Any, backward: Any, reference: Any, tolerance: Any) -> Any:
     if function is None:
-        return lambda function: _from_function(function, is_pointwise, options)
+        return lambda function: _from_function(function, is_pointwise, name, backward, reference, tolerance)
     if isinstance(function, Op) or not callable(function):
         raise DefinitionError(f"A definition is a Python function, not {function!r:.60}. Options go by keyword.")
-    name = identifier(options["name"] or getattr(function, "__name__", "op"))
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    line = current_line() if code is None else Line(code.co_filename, code.co_firstlineno)
+    name = identifier(name or getattr(function, "__name__", "op"))
+    line = first_line(function) or current_line()
     try:
         parameters, outputs = signature.parameters(function), signature.declared_outputs(function)
     except (DefinitionError, ValueError) as error:
         raise DefinitionError(placed(name, line, str(error))) from None
-    backward = checked_callable(options["backward"], "backward")
+    backward, reference = checked_callable(backward, "backward"), checked_callable(reference, "reference")
     snapshot = Snapshot((function, backward, is_pointwise, outputs, [(p.name, p.type, p[3]) for p in parameters]))
-    reference = checked_callable(options["reference"], "reference")
-    op = Op(Definition(name, is_pointwise, parameters, snapshot, line), outputs, reference, options["tolerance"])
+    op = Op(Definition(name, is_pointwise, parameters, snapshot, line), outputs, reference, tolerance)
     op.__doc__, op.__module__ = function.__doc__, getattr(function, "__module__", None) or op.__module__
-    op.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    op.__signature__ = inspect.signature(function)
     return op
 
 
@@ -271,8 +258,7 @@ def pointwise(
     ... def softcap(x, cap: float = 50.0):
     ...     return cap * ops.tanh(x / cap)
     """
-    options = {"name": name, "backward": backward, "reference": reference, "tolerance": tolerance}
-    return _from_function(function, True, options)
+    return _from_function(function, True, name, backward, reference, tolerance)
 
 
 def define(
@@ -291,5 +277,4 @@ def define(
     ... def row_norm(x):
     ...     return tk.compute(x.shape[:1], lambda i: ops.sqrt(ops.reduce("sum", x.shape[1], lambda k: x[i, k] ** 2)))
     """
-    options = {"name": name, "backward": backward, "reference": reference, "tolerance": tolerance}
-    return _from_function(function, False, options)
+    return _from_function(function, False, name, backward, reference, tolerance)

@@ -1,24 +1,23 @@
 """Matching tensors to the registers of inline assembly, by the rules of Triton's `inline_asm_elementwise`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 
-from toolkit._seam.inductor.lowering.triton_ops import AsmCall
 from toolkit.lowering import asm_text, dtypes
+from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.asm_text import WIDTHS, Register
 from toolkit.lowering.errors import DefinitionError
+from toolkit.memory import BITS
 
 MAX_PACK = 16
 _FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 _PAIRS = {"f16x2": torch.float16, "bf16x2": torch.bfloat16}
-_INTEGERS = {f"{sign}{8 * size}": dtype for size, dtype in dtypes.SIGNED.items() for sign in "su" if size > 1}
+_INTEGERS = {f"{sign}{8 * size}": dtype for size, dtype in BITS.items() for sign in "su" if size > 1}
 
 
-@dataclass(frozen=True)
-class AsmSpec:
+class AsmSpec(NamedTuple):
     """Inline assembly as the user gave it, checked as far as it can be without the operands."""
 
     text: str
@@ -73,32 +72,30 @@ def layout(dtype: torch.dtype, pack: int) -> tuple[int, int]:
 
 def bind(spec: AsmSpec, inputs: Sequence[torch.dtype], common: torch.dtype) -> tuple[AsmCall, tuple[torch.dtype, ...]]:
     """The call for inputs of these dtypes, and the dtypes of its results. `common` is what the inputs promote to."""
-    binder, results, misfit = _Binder(spec), [], None
+    allocator, results, output_error = _RegisterAllocator(spec), [], None
     for position in range(spec.output_count):
-        results.append(spec.outputs[position] if spec.outputs else binder.default_output(common))
-        taken = len(binder.entries)
+        results.append(spec.outputs[position] if spec.outputs else allocator.default_output(common))
+        taken = len(allocator.entries)
         try:
-            binder.take(results[-1], f"output {position + 1}", is_output=True)
+            allocator.take(results[-1], f"output {position + 1}", is_output=True)
         except DefinitionError as error:
             if spec.outputs or spec.pack > 1:
                 raise
-            # The output has its dtype from the inputs, so one of them is the likelier culprit.
-            misfit, binder.entries[taken:] = misfit or error, [""]
+            # The output has its dtype from the inputs, so one of them is the likelier cause.
+            output_error, allocator.entries[taken:] = output_error or error, [""]
     for position, dtype in enumerate(inputs):
-        binder.take(dtype, f"input {position + 1}", is_output=False)
-    if misfit is not None:
-        raise misfit
-    binder.finish(len(inputs))
+        allocator.take(dtype, f"input {position + 1}", is_output=False)
+    if output_error is not None:
+        raise output_error
+    allocator.finish(len(inputs))
     clobbers = [entry for entry in (spec.constraints or "").split(",") if entry.startswith("~")]
-    held_outputs, held_inputs = binder.held[: len(results)], binder.held[len(results) :]
-    constraints = ",".join([*binder.entries, *clobbers])
-    return AsmCall(spec.text, constraints, tuple(held_inputs), tuple(held_outputs), spec.pack, spec.is_pure), tuple(
-        results
-    )
+    held_outputs, held_inputs = tuple(allocator.held[: len(results)]), tuple(allocator.held[len(results) :])
+    constraints = ",".join([*allocator.entries, *clobbers])
+    return AsmCall(spec.text, constraints, held_inputs, held_outputs, spec.pack, spec.is_pure), tuple(results)
 
 
-class _Binder:
-    """Hands out the registers, outputs first."""
+class _RegisterAllocator:
+    """Assigns the registers, outputs first."""
 
     def __init__(self, spec: AsmSpec) -> None:
         self.spec, self.given = spec, spec.registers

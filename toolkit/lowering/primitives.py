@@ -1,14 +1,13 @@
-"""The scalar operations that the IR has. Nearly all have the name of the torch function that is its eager form."""
+"""The scalar operations that the IR has. Nearly all have the same name in torch and in Inductor."""
 
 from typing import Literal, NamedTuple
 
 
 class Primitive(NamedTuple):
-    """How operands are promoted, and Inductor's names for the operation on numbers and on booleans."""
+    """How operands are promoted, and Inductor's name for the operation on booleans."""
 
-    kind: Literal["float", "same", "bits", "compare", "test", "select"]
+    kind: Literal["float", "same", "bits", "compare", "test"]
     arity: int
-    inductor: str
     on_bool: str | None = None
 
 
@@ -18,25 +17,23 @@ _FLOAT_UNARY = (
 )
 
 PRIMITIVES = {
-    **{name: Primitive("float", 1, name) for name in _FLOAT_UNARY.split()},
-    **{name: Primitive("float", 2, name) for name in ("atan2", "hypot", "copysign", "pow", "fmod")},
-    **{name: Primitive("compare", 2, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: Primitive("test", 1, name) for name in ("isnan", "isinf")},
-    "true_divide": Primitive("float", 2, "truediv"),
-    "trunc_divide": Primitive("bits", 2, "truncdiv"),
-    "trunc_remainder": Primitive("bits", 2, "mod"),
-    "add": Primitive("same", 2, "add", "logical_or"),
-    "sub": Primitive("same", 2, "sub"),
-    "mul": Primitive("same", 2, "mul", "logical_and"),
-    "neg": Primitive("same", 1, "neg"),
-    "abs": Primitive("same", 1, "abs"),
-    "minimum": Primitive("same", 2, "minimum", "logical_and"),
-    "maximum": Primitive("same", 2, "maximum", "logical_or"),
-    "bitwise_and": Primitive("bits", 2, "bitwise_and", "logical_and"),
-    "bitwise_or": Primitive("bits", 2, "bitwise_or", "logical_or"),
-    "bitwise_xor": Primitive("bits", 2, "bitwise_xor", "logical_xor"),
-    "bitwise_not": Primitive("bits", 1, "bitwise_not", "logical_not"),
-    "bitwise_left_shift": Primitive("bits", 2, "bitwise_left_shift"),
-    "bitwise_right_shift": Primitive("bits", 2, "bitwise_right_shift"),
-    "where": Primitive("select", 3, "where"),
+    **{name: Primitive("float", 1) for name in _FLOAT_UNARY.split()},
+    **{name: Primitive("float", 2) for name in ("atan2", "hypot", "copysign", "pow", "fmod", "true_divide")},
+    **{name: Primitive("compare", 2) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: Primitive("test", 1) for name in ("isnan", "isinf")},
+    "trunc_divide": Primitive("bits", 2),
+    "trunc_remainder": Primitive("bits", 2),
+    "add": Primitive("same", 2, "logical_or"),
+    "sub": Primitive("same", 2),
+    "mul": Primitive("same", 2, "logical_and"),
+    "neg": Primitive("same", 1),
+    "abs": Primitive("same", 1),
+    "minimum": Primitive("same", 2, "logical_and"),
+    "maximum": Primitive("same", 2, "logical_or"),
+    "bitwise_and": Primitive("bits", 2, "logical_and"),
+    "bitwise_or": Primitive("bits", 2, "logical_or"),
+    "bitwise_xor": Primitive("bits", 2, "logical_xor"),
+    "bitwise_not": Primitive("bits", 1, "logical_not"),
+    "bitwise_left_shift": Primitive("bits", 2),
+    "bitwise_right_shift": Primitive("bits", 2),
 }

@@ -9,35 +9,35 @@ from pathlib import Path
 
 import torch
 
-from toolkit._seam.inductor.lowering.triton_ops import AsmCall
 from toolkit._seam.triton import assembler
 from toolkit.lowering import asm_text, dtypes
+from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.errors import DefinitionError
 
 # Where no GPU is named, the text has to suit only one of these.
-_ANY_CARD = (90, 100, 120, 80)
+_ANY_GPU = (90, 100, 120, 80)
 
 
 def check(op: str, call: AsmCall, device: torch.device | None) -> None:
     """Raise unless the GPU of `device` can run the assembly. For a CPU or no device, any GPU will do."""
-    card = assembler.card(device) if device is not None and device.type == "cuda" else None
+    gpu = assembler.architecture(device) if device is not None and device.type == "cuda" else None
     amd = asm_text.is_amd(call.text, call.constraints)
-    if card is not None and amd != isinstance(card, str):
-        written, target = ("AMDGCN", f"NVIDIA's sm_{card}") if amd else ("PTX", f"AMD's {card}")
+    if gpu is not None and amd != isinstance(gpu, str):
+        written, target = ("AMDGCN", f"NVIDIA's sm_{gpu}") if amd else ("PTX", f"AMD's {gpu}")
         raise DefinitionError(f"{op}: the assembly is {written}, and the target is {target}. Write a version for it.")
-    cards = () if amd else _ANY_CARD if card is None else (card,)
-    if cards and all(complaint(call, each) for each in cards):
+    capabilities = () if amd else _ANY_GPU if gpu is None else (gpu,)
+    if capabilities and all(rejection(call, each) for each in capabilities):
         operands = ", ".join(map(dtypes.name, call.inputs)) + " -> " + ", ".join(map(dtypes.name, call.outputs))
-        target = "" if card is None else f" for sm_{card}"
+        target = "" if gpu is None else f" for sm_{gpu}"
         raise DefinitionError(
-            f"{op}: ptxas refuses the assembly{target}: {complaint(call, cards[0])}\n"
+            f"{op}: ptxas refuses the assembly{target}: {rejection(call, capabilities[0])}\n"
             f"  The operands are {operands}, with constraints {call.constraints!r} and pack={call.pack}."
         )
 
 
 @functools.cache
-def complaint(call: AsmCall, capability: int) -> str | None:
-    """What ptxas says against the assembly, and the statement that it says it of."""
+def rejection(call: AsmCall, capability: int) -> str | None:
+    """Why ptxas refuses the assembly, with the statement at fault. None if it accepts it."""
     if (found := assembler.ptxas(capability)) is None:
         return None
     tool, architecture, version = found

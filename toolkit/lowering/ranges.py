@@ -25,7 +25,7 @@ class Formulas:
 
     def __init__(self, array: ir.Array) -> None:
         self.symbols = [sympy.Dummy(integer=True, nonnegative=True) for _ in array.axes]
-        self._last = {s: sizes.to_sympy(axis.data) - 1 for s, axis in zip(self.symbols, array.axes, strict=True)}
+        self._last = {s: sympy.sympify(axis.data) - 1 for s, axis in zip(self.symbols, array.axes, strict=True)}
         self._known: dict[Expr, sympy.Expr] = dict(zip(array.axes, self.symbols, strict=True))
         # Inductor evaluates an element many times over, and each proof is slow.
         vars(self).update(
@@ -41,7 +41,7 @@ class Formulas:
 
     def _derive(self, expr: Expr) -> sympy.Expr | None:
         if expr.op == "const":
-            return sizes.to_sympy(expr.data)
+            return sympy.sympify(expr.data)
         if expr.op == "where":
             decided = self.decide(expr.args[0])
             return None if decided is None else self.of(expr.args[1 if decided else 2])
@@ -97,7 +97,7 @@ class Formulas:
         """
         trusted = None if safe is None else mask
         return [
-            self.of(index) if safe and safe[dim] else self._in_range(index, sizes.to_sympy(size), trusted)
+            self.of(index) if safe and safe[dim] else self._in_range(index, sympy.sympify(size), trusted)
             for dim, (index, size) in enumerate(zip(indices, shape, strict=True))
         ]
 
@@ -115,7 +115,7 @@ class Formulas:
             while expr.op == "cast" and expr.dtype == torch.int64 and expr.args[0].dtype in dtypes.INTEGERS:
                 expr = expr.args[0]
             if expr.op == "const" or self.of(expr) is not None:
-                return sizes.to_sympy(expr.data) if expr.op == "const" else self.of(expr)
+                return sympy.sympify(expr.data) if expr.op == "const" else self.of(expr)
             if expr is index and expr.op == "add":  # any other sum might have overflowed
                 return linear(expr.args[0]) + linear(expr.args[1])
             return unknowns.setdefault(expr, sympy.Dummy(integer=True))

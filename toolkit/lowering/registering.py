@@ -1,16 +1,24 @@
 """`tk.register`: a lowering in Inductor's own IR, for an op that exists already."""
 
 import inspect
+import re
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from toolkit._seam.inductor.lowering import overrides, result_checks
-from toolkit.errors import ToolkitError
-from toolkit.lowering.errors import DefinitionError, Line, is_users, placed, raising_line
+from toolkit._seam.dynamo import eviction, frames
+from toolkit._seam.inductor.lowering import cache_keys, loops, overrides, result_checks, schemas
+from toolkit._seam.tensors import leaves
+from toolkit.lowering.errors import DefinitionError, first_line, is_users, with_placed_errors
+from toolkit.lowering.spellings import TORCH_MODULES
 
+# By overload: the registration in force, and what gives the op back to Inductor.
 _current: dict[Any, "Registration"] = {}
+_undo: dict[Any, ExitStack] = {}
 
 
 class Registration:
@@ -19,46 +27,39 @@ class Registration:
     def __init__(self, overloads: list[Any], function: Callable[..., Any]) -> None:
         self.overloads, self.function = tuple(overloads), function
         self.__doc__ = function.__doc__
+        cache_keys.extend(_keep_out_of_caches)
         for overload in overloads:
-            overrides.install(overload, self._checked(overload))
+            is_decomposed = overrides.is_decomposed(overload)
+            if overload not in _undo:
+                _undo[overload] = overrides.withdraw(overload)
+            loops.register(overload, self._checked(overload))
             _current[overload] = self
+            _forget_compiled(overload, is_decomposed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def _checked(self, overload: Any) -> Callable[..., Any]:
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        start = Line(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
+        line = first_line(self.function)
+        start = line if line and is_users(line.file) else None
 
         def lower(*args: Any, **kwargs: Any) -> Any:
-            try:
-                with result_checks.no_branching_on_values(is_users):
-                    result = self._call(overload, args, kwargs)
-                    problem, line = (
-                        result_checks.mismatch(result, result_checks.promised(overload, args, kwargs)),
-                        start,
-                    )
-            except GuardOnDataDependentSymNode:
-                raise
-            except Exception as error:
-                problem = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {error!s:.300}"
-                line = raising_line(error) or start
-            if problem is not None:
-                raise DefinitionError(placed(f"The lowering of {overload}", line, problem))
-            return result
+            return with_placed_errors(f"The lowering of {overload}", lambda: self._lower(overload, args, kwargs), start)
 
         lower.__module__, lower.__qualname__ = self.function.__module__, getattr(self.function, "__qualname__", "lower")
         lower.__name__ = lower.__qualname__.rpartition(".")[2]
         return lower
 
-    def _call(self, overload: Any, args: Any, kwargs: Any) -> Any:
+    def _lower(self, overload: Any, args: Any, kwargs: Any) -> Any:
         """Pass every argument of the schema, or if the function does not take them all, those of the call."""
-        full_args, full_kwargs = result_checks.bound_arguments(overload, args, kwargs)
-        try:
+        full_args, full_kwargs = schemas.with_defaults(overload, args, kwargs)
+        with suppress(TypeError, ValueError):
             inspect.signature(self.function).bind(*full_args, **full_kwargs)
-        except (TypeError, ValueError):
-            return self.function(*args, **kwargs)
-        return self.function(*full_args, **full_kwargs)
+            args, kwargs = full_args, full_kwargs
+        with result_checks.truth_of_values(_refuse_branch):
+            result = self.function(*args, **kwargs)
+            _check_result(leaves(result), result_checks.promised(overload, args, kwargs))
+        return result
 
     @property
     def active(self) -> bool:
@@ -70,7 +71,8 @@ class Registration:
         for overload in self.overloads:
             if _current.get(overload) is self:
                 del _current[overload]
-                overrides.remove(overload)
+                _undo.pop(overload).close()
+                _forget_compiled(overload, is_decomposed=False)
 
     def __enter__(self) -> "Registration":
         return self
@@ -80,6 +82,72 @@ class Registration:
 
     def __repr__(self) -> str:
         return f"<lowering of {', '.join(map(str, self.overloads))}{'' if self.active else ', no longer in force'}>"
+
+
+def _refuse_branch(value: Any) -> bool:
+    """Inductor's values are always true, so `v if v > 0 else 0` would silently give `v`."""
+    if is_users(sys._getframe(1).f_code.co_filename):
+        raise DefinitionError(
+            "Python cannot branch on one of Inductor's values. Write ops.where(c, a, b) for `if`, ops.maximum or "
+            "ops.minimum for max and min, and ops.logical_and for `and`."
+        )
+    return True
+
+
+def _check_result(outputs: list[Any], fakes: list[Any]) -> None:
+    if len(outputs) != len(fakes):
+        raise DefinitionError(f"It returns {len(outputs)} output(s), but the op has {len(fakes)}.")
+    for output, fake in zip(outputs, fakes, strict=True):
+        if isinstance(fake, torch.Tensor) and (problem := _mismatch(output, fake)):
+            raise DefinitionError(problem)
+
+
+def _mismatch(output: Any, fake: torch.Tensor) -> str | None:
+    if not result_checks.is_tensor(output) or (described := loops.describe(output)) is None:
+        return f"It returns {type(output).__name__}, not a tensor. Return what Pointwise.create or the like gives."
+    shape, dtype, _ = described
+    # A guard keeps equal sizes equal. Those that depend on data cannot be compared, and pass.
+    if len(shape) != fake.ndim or not all(guard_or_true(a == b) for a, b in zip(shape, fake.shape, strict=True)):
+        return f"It gives shape {shape}, but the op's fake says {tuple(fake.shape)}. Does it broadcast its inputs?"
+    if dtype != fake.dtype:
+        return f"It gives {dtype}, but the op's fake says {fake.dtype}. Convert with to_dtype."
+    if (kind := result_checks.element_kind(output)) is None:
+        return "Its element function returns None. Is a `return` missing?"
+    if kind == "float" and not dtype.is_floating_point:
+        return f"It declares {dtype}, but computes a float. Convert the element with ops.to_dtype."
+    return None
+
+
+def _forget_compiled(overload: Any, is_decomposed: bool) -> None:
+    """Drop each frame that may hold the op. A graph keeps no trace of an op that Inductor decomposed."""
+    name = schemas.op_name(overload).rpartition(".")[2]
+    mention = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])")
+
+    def may_use(traced: list[str], lowered: list[str]) -> bool:
+        is_unknown = not lowered or (is_decomposed and sorted(traced) != sorted(lowered))
+        return is_unknown or any(map(mention.search, [*traced, *lowered]))
+
+    eviction.forget_compiled(overload, may_use)
+
+
+def _is_torchs_own(target: Any) -> bool:
+    if name := schemas.qualified_name(target):
+        return name.startswith(("aten.", "prims."))
+    return (getattr(target, "__module__", None) or "").partition(".")[0] in TORCH_MODULES
+
+
+def _keep_out_of_caches(graph: cache_keys.KeyedGraph) -> list[str] | None:
+    """A key is made before the lowering runs, and nothing short of running it tells which values it reads."""
+    targets = [node.target for node in graph.calls]
+    used = [overload for overload in _current if any(target is overload for target in targets)]
+    for overload in used:
+        frames.note_use(overload)
+    if graph.is_from_dynamo:
+        # Any call in this graph may turn into an ATen op, and one from outside torch into any op at all.
+        has_subclass = any(hasattr(each, "__tensor_flatten__") for each in graph.inputs)
+        may_hold_any = has_subclass or not all(map(_is_torchs_own, targets))
+        used = [overload for overload in _current if may_hold_any or _is_torchs_own(overload)]
+    return None if used else []
 
 
 def register(op: Any, function: Callable[..., Any] | None = None) -> Any:
@@ -93,12 +161,13 @@ def register(op: Any, function: Callable[..., Any] | None = None) -> Any:
     ...     return make_pointwise(lambda v: ops.add(v, v))(x)
     >>> double_lowering.remove()
     """
-    if (overloads := overrides.overloads(op)) is None:
+    if not schemas.op_name(op):
         name = getattr(op, "__name__", "tanh")
         raise DefinitionError(
             f"tk.register takes an op, such as torch.ops.aten.{name if name.isidentifier() else 'tanh'} or a "
             f"custom_op, not {op!r:.60}. To swap a Python function in a model, use tk.substitute."
         )
+    overloads = schemas.overloads(op)
     reachable = [overload for overload in overloads if overrides.why_unreachable(overload) is None]
     if not reachable:
         reason = overrides.why_unreachable(overloads[0]) if overloads else "it has no overload that returns a tensor"

@@ -16,11 +16,12 @@ from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import Array, Expr
 from toolkit.lowering.primitives import PRIMITIVES
 from toolkit.lowering.ranges import Formulas
+from toolkit.memory import BITS
 
 
 @dataclass(frozen=True)
-class Backend:
-    """Where one call of an op is lowered to. `inlined` is the body of flex attention, which has no masks."""
+class CallSite:
+    """Where one call of an op is lowered. `inlined` means in the body of flex attention, which has no masks."""
 
     name: str
     device: torch.device
@@ -32,20 +33,16 @@ class Backend:
 class Scalars:
     """The values of an array's expressions at one index, each made once."""
 
-    def __init__(self, backend: Backend, formulas: Formulas, loaders: dict[Expr, Any], index: Sequence[Any]) -> None:
-        self.backend, self.formulas, self.loaders = backend, formulas, loaders
+    def __init__(self, site: CallSite, formulas: Formulas, loaders: dict[Expr, Any], index: Sequence[Any]) -> None:
+        self.site, self.formulas, self.loaders = site, formulas, loaders
         self.index = dict(zip(formulas.symbols, map(sympy.sympify, index), strict=True))
         self.values: dict[Expr, Any] = {}
 
     def value(self, root: Expr) -> Any:
         """The value of `root`, in its wide dtype."""
-        needed, stack = set(), [root]
-        while stack:
-            if (expr := stack.pop()) not in needed and expr not in self.values:
-                needed.add(expr)
-                stack += self._operands(expr)
-        for expr in ir.in_order(needed):  # not recursively: an unrolled loop can be thousands deep
-            self.values[expr] = self._emit(expr)
+        for expr in ir.walk([root], lambda expr: () if expr in self.values else self._operands(expr)):
+            if expr not in self.values:
+                self.values[expr] = self._emit(expr)
         return self.values[root]
 
     def _operands(self, expr: Expr) -> Sequence[Expr]:
@@ -74,7 +71,7 @@ class Scalars:
         if expr.op == "const" and isinstance(expr.data, (int, float)):
             return ops.constant(expr.data, dtype)
         if expr.op == "const":
-            return self._size(sizes.to_sympy(expr.data), dtype)
+            return self._size(sympy.sympify(expr.data), dtype)
         if self.formulas.is_small(expr):
             return self._size(self._formula(expr), dtype)
         if self._compares_formulas(expr):
@@ -90,7 +87,7 @@ class Scalars:
                 return self._round(value, expr.dtype) if expr.data else value
             case "bitcast":
                 source = expr.args[0].dtype
-                narrow = args[0] if self.backend.triton else self._convert(args[0], dtypes.wide(source), source)
+                narrow = args[0] if self.site.triton else self._convert(args[0], dtypes.wide(source), source)
                 return self._widen(ops.to_dtype_bitcast(narrow, expr.dtype, source), expr.dtype)
             case "divisor":
                 return ops.where(ops.eq(args[0], ops.constant(0, dtype)), ops.constant(1, dtype), args[0])
@@ -103,20 +100,20 @@ class Scalars:
             case "item":
                 return args[0][expr.data]
             case "check":
-                self._assert(
-                    args[1] if ir.is_true(expr.args[0]) else ops.logical_or(args[1], ops.logical_not(args[0])),
-                    expr.data[0],
-                )
+                ok = args[1] if ir.is_true(expr.args[0]) else ops.logical_or(args[1], ops.logical_not(args[0]))
+                self._assert(ok, expr.data[0])
                 return args[1]
             case "custom":
                 return args[0]
-        spec = PRIMITIVES["where" if expr.op == "masked" else expr.op]
-        if expr.op == "where" or expr.op == "masked":
-            if dtype == torch.bool and not self.backend.triton:  # C++ cannot blend vector masks
+            case "where" | "masked":
+                if dtype != torch.bool or self.site.triton:
+                    return ops.where(*args)
+                # C++ cannot blend vector masks.
                 return ops.logical_or(ops.logical_and(*args[:2]), ops.logical_and(ops.logical_not(args[0]), args[2]))
-        elif expr.args[0].dtype == torch.bool and spec.on_bool:
-            return getattr(ops, spec.on_bool)(*args)
-        return getattr(ops, spec.inductor)(*args)
+            case "true_divide":
+                return ops.truediv(*args)
+        on_bool = PRIMITIVES[expr.op].on_bool if expr.args[0].dtype == torch.bool else None
+        return getattr(ops, on_bool or expr.op)(*args)
 
     def _formula(self, expr: Expr) -> sympy.Expr:
         return sympy.sympify(self.formulas.of(expr)).xreplace(self.index)
@@ -130,11 +127,11 @@ class Scalars:
             # does not wrap in a cast, and divides negative numbers differently.
             value = ops.index_expr(formula, torch.int64)
             opaque = (
-                ops.toolkit_int64(value) if self.backend.triton else ops.bitwise_or(value, ops.constant(0, torch.int64))
+                ops.toolkit_int64(value) if self.site.triton else ops.bitwise_or(value, ops.constant(0, torch.int64))
             )
             return self._convert(opaque, torch.int64, dtype)
-        if (operation := sizes.float_operation(formula)) is None:
-            return ops.constant(sizes.pinned(formula), dtype)
+        if (operation := sizes.FLOAT_OPERATIONS.get(formula.func)) is None:
+            return ops.constant(sizes.guarded_float(formula), dtype)
         parts = [self._size(part, dtype) for part in formula.args]
         if len(parts) > 1:
             return functools.reduce(getattr(ops, operation), parts)
@@ -144,25 +141,23 @@ class Scalars:
         return value if source == dtype else ops.to_dtype(value, dtype, src_dtype=source)
 
     def _widen(self, value: Any, dtype: torch.dtype) -> Any:
-        if dtype in dtypes.HALVES and self.backend.triton and loops.loads_halves_as_float32():
+        if dtype in dtypes.HALVES and self.site.triton and loops.loads_halves_as_float32():
             return value
         return self._convert(value, dtype, dtypes.wide(dtype))
 
     def _round(self, value: Any, dtype: torch.dtype) -> Any:
         narrow = ops.to_dtype(value, dtype, src_dtype=torch.float32, use_compute_types=False)
-        if not self.backend.triton:  # the C++ backend would cancel the two conversions
-            bits = dtypes.SIGNED[dtype.itemsize]
+        if not self.site.triton:  # the C++ backend would cancel the two conversions
+            bits = BITS[dtype.itemsize]
             narrow = ops.to_dtype_bitcast(ops.to_dtype_bitcast(narrow, bits, dtype), dtype, bits)
         return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
 
     def _asm(self, expr: Expr, args: list[Any]) -> Sequence[Any]:
         bound = expr.data
-        if not self.backend.triton:
+        if not self.site.triton:
             slots, results = bound.expansion
-            inner = Scalars(self.backend, Formulas(Array("map", (), ())), {}, ())
-            inner.values.update(zip(slots, args, strict=True))
-            return [inner.value(result) for result in results]
-        call, instance = tuple(bound.call), 0 if bound.call.is_pure else self.backend.instance
+            return applied(self.site, results, dict(zip(slots, args, strict=True)))
+        call, instance = tuple(bound.call), 0 if bound.call.is_pure else self.site.instance
         outputs = enumerate(bound.call.outputs)
         return [
             self._convert(ops.toolkit_asm(*args, call=call, output=k, instance=instance), t, dtypes.wide(t))
@@ -179,10 +174,10 @@ class Scalars:
             if formula is not None:
                 address.append(formula.xreplace(self.index))
                 continue
-            if self.formulas.is_covered(index, sizes.to_sympy(size), mask):
+            if self.formulas.is_covered(index, sympy.sympify(size), mask):
                 address.append(self.value(index))
                 continue
-            value, length = self.value(index), self._size(sizes.to_sympy(size), torch.int64)
+            value, length = self.value(index), self._size(sympy.sympify(size), torch.int64)
             zero = ops.constant(0, torch.int64)
             value = ops.where(ops.lt(value, zero), ops.add(value, length), value)
             checks.append(ops.logical_and(ops.ge(value, zero), ops.lt(value, length)))
@@ -197,21 +192,20 @@ class Scalars:
 
     def _assert(self, ok: Any, message: str) -> None:
         """C++ gets no assertion, since an exception inside an OpenMP region aborts the process."""
-        if self.backend.triton and not self.backend.inlined and loops.asserts_indices():
-            ops.toolkit_check(
-                ok, message=re.sub(r"[^\w ,.:()<>=+-]", " ", f"{self.backend.name}: {message}", flags=re.ASCII)
-            )
+        if self.site.triton and not self.site.inlined and loops.asserts_indices():
+            plain = re.sub(r"[^\w ,.:()<>=+-]", " ", f"{self.site.name}: {message}", flags=re.ASCII)
+            ops.toolkit_check(ok, message=plain)
 
     def _indirect(self, address: Sequence[Any], shape: ir.Shape, allowed: Any, is_store: bool = False) -> list[Any]:
         """`address` in symbols. Unless a mask is sure to hold the access back, it points at a real element."""
         symbols = []
-        for at, size in zip(address, map(sizes.to_sympy, shape), strict=True):
+        for at, size in zip(address, map(sympy.sympify, shape), strict=True):
             if isinstance(at, sympy.Expr):
                 symbols.append(
-                    sizes.Max(sizes.Min(at, size - 1), 0) if self.backend.inlined and allowed is not None else at
+                    sizes.Max(sizes.Min(at, size - 1), 0) if self.site.inlined and allowed is not None else at
                 )
                 continue
-            if self.backend.inlined or not self.backend.triton:
+            if self.site.inlined or not self.site.triton:
                 at = ops.where(allowed, at, ops.constant(0, torch.int64))
             elif is_store:
                 at = ops.toolkit_only_where(at, allowed)
@@ -230,11 +224,9 @@ class Scalars:
 
         if allowed is None:
             return read()
-        return (
-            ops.where(allowed, read(), ops.constant(fill, dtype))
-            if self.backend.inlined
-            else ops.masked(allowed, read, fill)
-        )
+        if self.site.inlined:
+            return ops.where(allowed, read(), ops.constant(fill, dtype))
+        return ops.masked(allowed, read, fill)
 
     def destination(self, scatter: Array) -> list[Any]:
         """Where a scatter adds."""
@@ -245,7 +237,7 @@ class Scalars:
         """What a scatter adds. It is zero where the store should not happen, as not every store can be masked."""
         value, allowed = scatter.exprs[1], self._scatter_address(scatter)[1]
         addend = self._convert(self.value(value), dtypes.wide(value.dtype), dtype)
-        if not self.backend.triton:
+        if not self.site.triton:
             # Vectorised C++ fails where all lanes add to one element. An int16 operation keeps the loop scalar.
             zero = ops.bitwise_or(ops.constant(0, torch.int16), ops.constant(0, torch.int16))
             addend = ops.add(addend, self._convert(zero, torch.int16, dtype))
@@ -254,3 +246,10 @@ class Scalars:
     def _scatter_address(self, scatter: Array) -> tuple[list[Any], Any]:
         mask, _, *indices = scatter.exprs
         return self._address(scatter, indices, mask, None)
+
+
+def applied(site: CallSite, results: Sequence[Expr], slots: dict[Expr, Any]) -> tuple[Any, ...]:
+    """The values of expressions that have no loads and no indices, given those of their slots."""
+    scalars = Scalars(site, Formulas(Array("map", (), ())), {}, ())
+    scalars.values.update(slots)
+    return tuple(map(scalars.value, results))

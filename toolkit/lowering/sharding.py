@@ -20,7 +20,7 @@ def run(program: Program, is_pointwise: bool, op: Callable[..., Any], args: Sequ
     """
     distributed = [arg for arg in args if isinstance(arg, DTensor)]
     mesh = distributed[0].device_mesh
-    _refuse_misfits(program.name, is_pointwise, args, distributed)
+    _check_arguments(program.name, is_pointwise, args, distributed)
     whole = broadcast_shapes([arg.shape for arg in distributed]) if is_pointwise else ()
     largest_first = sorted(distributed, key=lambda arg: -sum(not guard_or_false(size == 1) for size in arg.shape))
     splits = [_split(largest_first, mesh_dim, whole) for mesh_dim in range(mesh.ndim)]
@@ -45,7 +45,7 @@ def run(program: Program, is_pointwise: bool, op: Callable[..., Any], args: Sequ
         ]
 
 
-def _refuse_misfits(name: str, is_pointwise: bool, args: Sequence[Any], distributed: Sequence[DTensor]) -> None:
+def _check_arguments(name: str, is_pointwise: bool, args: Sequence[Any], distributed: Sequence[DTensor]) -> None:
     if any(isinstance(arg, torch.Tensor) and not isinstance(arg, DTensor) and arg.ndim for arg in args):
         raise DefinitionError(f"{name}: it got both DTensors and plain tensors. Distribute the plain ones first.")
     if any(arg.device_mesh != distributed[0].device_mesh for arg in distributed):

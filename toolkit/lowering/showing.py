@@ -8,15 +8,15 @@ import torch
 from toolkit._seam.inductor.lowering import listing as inductor
 from toolkit.lowering import dtypes, emit
 from toolkit.lowering.definition import Definition
-from toolkit.lowering.dispatcher_op import TensorType
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.signature import TensorType
 from toolkit.records.op import OpListing
 
 
 def listing(definition: Definition, schema: str, types: Sequence[Any] | None, strict: bool) -> OpListing:
     """The listing for arguments of these types. Unless `strict`, an error is shown and not raised."""
     names = [parameter.name for parameter in definition.parameters]
-    types = types or next(definition.guesses())
+    types = types or (definition.example.types if definition.example else next(definition.guesses()))
     described = [
         f"{name}: {dtypes.name(t.dtype)}{list(t.shape)}" if isinstance(t, TensorType) else f"{name}={t!r}"
         for name, t in zip(names, types, strict=True)

@@ -1,4 +1,4 @@
-"""A definition's parameters, and the schema that they give."""
+"""A definition's parameters, the schema that they give, and the types of their arguments."""
 
 import inspect
 import math
@@ -6,7 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.ir import Shape
 
 REQUIRED = inspect.Parameter.empty
 _TYPES = {"Tensor": "Tensor", "Value": "Tensor", "Any": "Tensor", "int": "SymInt", "float": "float", "bool": "bool"}
@@ -14,7 +17,7 @@ _TYPES |= {"str": "str", "dtype": "ScalarType"}
 
 
 class Parameter(NamedTuple):
-    """`type` is as a schema spells it, with a question mark if it may be None."""
+    """A parameter of an op. `type` is as its schema gives it, or empty for a Python function that has no schema."""
 
     name: str
     type: str
@@ -24,6 +27,28 @@ class Parameter(NamedTuple):
     @property
     def is_tensor(self) -> bool:
         return self.type.startswith("Tensor")
+
+
+class TensorType(NamedTuple):
+    """All that a trace knows of a tensor argument."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+def types_of(args: Sequence[Any]) -> list[Any]:
+    """The arguments as a trace takes them."""
+    return [TensorType(tuple(arg.shape), arg.dtype) if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+
+def binder(parameters: Sequence[Parameter]) -> Callable[..., list[Any]]:
+    """A function with these parameters that returns its arguments. Dynamo is slow to trace `Signature.bind`."""
+    kinds = {True: inspect.Parameter.KEYWORD_ONLY, False: inspect.Parameter.POSITIONAL_OR_KEYWORD}
+    bare = inspect.Signature([inspect.Parameter(p.name, kinds[p.keyword_only]) for p in parameters])  # checks the names
+    bind = eval(f"lambda {str(bare)[1:-1]}: [{', '.join(bare.parameters)}]")
+    bind.__defaults__ = tuple(p.default for p in parameters if p.default is not REQUIRED and not p.keyword_only)
+    bind.__kwdefaults__ = {p.name: p.default for p in parameters if p.default is not REQUIRED and p.keyword_only}
+    return bind
 
 
 def _text(annotation: Any) -> str:
@@ -64,9 +89,8 @@ def _literal(parameter: Parameter) -> str | None:
     default, kind = parameter.default, parameter.type.rstrip("?")
     if default is None or (kind, type(default)) in (("SymInt", int), ("bool", bool)):
         return repr(default)
-    return (
-        repr(float(default)) if kind == "float" and type(default) in (int, float) and math.isfinite(default) else None
-    )
+    is_finite = kind == "float" and type(default) in (int, float) and math.isfinite(default)
+    return repr(float(default)) if is_finite else None
 
 
 def schema(parameters: Sequence[Parameter], outputs: int | None) -> str:

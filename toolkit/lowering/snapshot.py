@@ -9,18 +9,18 @@ import contextlib
 import copy
 import dis
 import enum
-import functools
 import itertools
 import sys
 import types
 from collections.abc import Iterator
+from functools import partial, update_wrapper
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from toolkit._seam.inductor.lowering import dispatch
+from toolkit._seam.inductor.lowering import dispatch, schemas
 from toolkit.lowering.fingerprint import digest
 
 # Code in these is not copied.
@@ -32,15 +32,14 @@ _PLAIN_DATA = (*_BY_REPR, tuple, list, dict, set, frozenset, np.ndarray)
 _late_names = itertools.count()
 
 
-def _home(thing: Any) -> str:
+def _module_name(thing: Any) -> str:
     name = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None)
     return name if isinstance(name, str) else type(thing).__module__
 
 
 def _is_library(thing: Any) -> bool:
-    return _home(thing).partition(".")[0] in _LIBRARIES and not _home(thing).startswith(
-        ("toolkit.library", "toolkit.bench")
-    )
+    module = _module_name(thing)
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith(("toolkit.library", "toolkit.bench"))
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -128,8 +127,8 @@ class Snapshot:
             if not _is_library(type(value)):
                 self._shared(value)
             return result
-        if isinstance(value, functools.partial):
-            return functools.partial(self._take(value.func), *self._take(value.args), **self._take(value.keywords))
+        if isinstance(value, partial):
+            return partial(self._take(value.func), *self._take(value.args), **self._take(value.keywords))
         if isinstance(value, types.MethodType):
             return types.MethodType(self._take(value.__func__), self._take(value.__self__))
         if isinstance(value, (torch.Tensor, np.ndarray)):
@@ -149,9 +148,8 @@ class Snapshot:
             for each in _codes(code):
                 constants = [sorted(map(repr, c)) if type(c) is frozenset else c for c in each.co_consts]
                 self._note(each.co_code, each.co_names, each.co_varnames, each.co_freevars, each.co_exceptiontable)
-                self._note(
-                    each.co_argcount, each.co_kwonlyargcount, [c for c in constants if type(c) is not type(code)]
-                )
+                constants = [c for c in constants if type(c) is not type(code)]
+                self._note(each.co_argcount, each.co_kwonlyargcount, constants)
                 self._attributes.update(each.co_names, (c for c in each.co_consts if isinstance(c, str)))
             own_scope = {key: scope[key] for key in ("__builtins__", "__name__", "__package__") if key in scope}
             names = _global_names(code)
@@ -159,15 +157,13 @@ class Snapshot:
                 own_scope = self._shared(dict(scope))
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
         result = self._remember(function, types.FunctionType(code, own_scope, function.__name__, None, cells))
-        functools.update_wrapper(result, function)
+        update_wrapper(result, function)
         del result.__wrapped__
         for name in names:
             if name in scope or name not in function.__builtins__:
-                self._fill(functools.partial(own_scope.__setitem__, name), functools.partial(scope.__getitem__, name))
+                self._fill(partial(own_scope.__setitem__, name), partial(scope.__getitem__, name))
         for own, cell in zip(cells, function.__closure__ or (), strict=True):
-            self._fill(
-                functools.partial(setattr, own, "cell_contents"), functools.partial(getattr, cell, "cell_contents")
-            )
+            self._fill(partial(setattr, own, "cell_contents"), partial(getattr, cell, "cell_contents"))
         result.__defaults__, result.__kwdefaults__ = map(self._take, (function.__defaults__, function.__kwdefaults__))
         vars(result).update(self._take(dict(vars(function))))
         return result
@@ -190,7 +186,7 @@ class Snapshot:
         if _is_library(module):
             return module
         result = types.ModuleType(module.__name__)
-        vars(result)["__getattr__"] = functools.partial(getattr, module)
+        vars(result)["__getattr__"] = partial(getattr, module)
         self._modules.append((module, result))
         return result
 
@@ -255,13 +251,13 @@ class Snapshot:
             vars(result).update(self._take(dict(vars(value))))
             return result
         owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinMethodType) else None
-        if owner is not None and not isinstance(owner, (types.ModuleType, type)) and _home(value) == "builtins":
+        if owner is not None and not isinstance(owner, (types.ModuleType, type)) and _module_name(value) == "builtins":
             return getattr(self._take(owner), value.__name__)  # such as the `get` of a dict
         if callable(value) and hasattr(value, "__name__") and _is_library(value):
-            self._note(_home(value), value.__name__, dispatch.qualified_name(value))
-        elif kind.__name__.endswith(("_descriptor", "_tuplegetter")) or _home(kind) == "logging":
+            self._note(_module_name(value), value.__name__, schemas.qualified_name(value))
+        elif kind.__name__.endswith(("_descriptor", "_tuplegetter")) or _module_name(kind) == "logging":
             self._note(kind.__name__)
-        elif _home(kind).partition(".")[0] in ("sympy", "fractions", "decimal", "typing", "re"):
+        elif _module_name(kind).partition(".")[0] in ("sympy", "fractions", "decimal", "typing", "re"):
             self._note(repr(value))
         else:
             return self._shared(value)

@@ -1,27 +1,30 @@
-"""The many ways to write one call, such as `a * b`, `a.mul(b)` and `torch.mul(a, other=b)`, read by parameter.
+"""The many ways to write one call, such as `a * b`, `a.mul(b)` and `torch.mul(a, other=b)`, bound to parameters.
 
-A reading is a proposal. Before it carries arguments from one spelling to another, `effects.Effects.agree` confirms that
-both reach the dispatcher as the same ops with the same arguments.
+A binding is only a guess. Before it carries arguments from one spelling to another, `effects.Effects.agree` confirms
+that both reach the dispatcher as the same ops with the same arguments.
 """
 
+import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from toolkit._seam.dynamo import graphs
-from toolkit._seam.dynamo.graphs import REQUIRED, Formal, example
+from toolkit._seam.inductor.lowering import schemas
+from toolkit.lowering.dtypes import CAST_METHODS
+from toolkit.lowering.nodes import example
+from toolkit.lowering.signature import REQUIRED, Parameter
 
+# The packages whose functions a graph may call without their being the user's.
+TORCH_MODULES = ("torch", "_operator", "builtins", "math")
 _ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _ALIASES |= {"floordiv": "floor_divide", "mod": "remainder", "negative": "neg", "absolute": "abs", "clip": "clamp"}
 _ALIASES |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not"}
 _ALIASES |= {"special_erf": "erf", "special_expit": "sigmoid", "special_softmax": "softmax", "_softmax": "softmax"}
 _BINARY = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul"}
-_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
-_CASTS |= {"int": torch.int32, "long": torch.int64}
 # The keywords that torch's argument parser also takes, for NumPy's sake.
 _NUMPY = {"axis": "dim", "keepdims": "keepdim", "x": "self", "a": "self", "x1": "self", "x2": "other"}
 # What torch and torch.nn.functional name differently.
@@ -29,44 +32,64 @@ _SYNONYMS = {"input": "self", "train": "training"}
 _NO_OPERANDS = ("inplace", "_stacklevel", "out")
 _BACKEND_FLAGS = ("cudnn_enable", "cudnn_enabled")
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_aten_signatures = functools.cache(schemas.signatures)
 
 
 class Spelling(NamedTuple):
-    """A call as Python has it. A `target` that is a string names a method."""
+    """A call as it is written. A `target` that is a string names a method."""
 
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @classmethod
+    def of(cls, node: Node) -> "Spelling":
+        return cls(node.target, node.args, dict(node.kwargs))
 
-class Call(NamedTuple):
-    """One reading of a spelling. `formals` and `given` are keyed by names that all spellings of the op share."""
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes among the arguments, in the order that `map_aggregate` visits them."""
+        nodes: list[Node] = []
+        map_arg((self.args, self.kwargs), nodes.append)
+        return nodes
+
+    def run(self, value_of: Callable[[Node], Any]) -> Any:
+        """Make the call, with a value in the place of each node."""
+        args, kwargs = map_arg((self.args, self.kwargs), value_of)
+        if isinstance(self.target, str):
+            return getattr(args[0], self.target)(*args[1:], **kwargs)
+        return self.target(*args, **kwargs)
+
+
+class BoundCall(NamedTuple):
+    """A spelling bound to one signature. `parameters` and `given` are keyed by names that all spellings share."""
 
     name: str
     source: Spelling
-    formals: dict[str, Formal]
+    parameters: dict[str, Parameter]
     given: dict[str, Any]
 
     def filled(self) -> dict[str, Any]:
         """The arguments, with the defaults of those that were not written."""
-        return {key: f.default for key, f in self.formals.items() if f.default is not REQUIRED} | self.given
+        return {key: f.default for key, f in self.parameters.items() if f.default is not REQUIRED} | self.given
 
     def essential(self) -> dict[str, Any]:
         """The arguments that can matter to the result and differ from their defaults."""
         return {
             key: value
             for key, value in self.given.items()
-            if key not in _BACKEND_FLAGS and not (key in self.formals and is_same(value, self.formals[key].default))
+            if key not in _BACKEND_FLAGS
+            and not (key in self.parameters and is_same(value, self.parameters[key].default))
         }
 
     def spell(self, values: dict[str, Any], by_name: frozenset[str] = frozenset()) -> Spelling:
         """A call of the same target on `values`. They go by position up to the first gap, or the first of `by_name`."""
         rest, args = dict(values), []
-        for key, formal in self.formals.items():
-            if formal.keyword_only or key not in rest or key in by_name:
+        for key, parameter in self.parameters.items():
+            if parameter.keyword_only or key not in rest or key in by_name:
                 break
             args.append(rest.pop(key))
-        names = {key: formal.name for key, formal in self.formals.items()}
+        names = {key: parameter.name for key, parameter in self.parameters.items()}
         return Spelling(self.source.target, tuple(args), {names.get(key, key): value for key, value in rest.items()})
 
     def written(self) -> Spelling:
@@ -88,12 +111,12 @@ def is_same(a: Any, b: Any) -> bool:
 
 def name_of(target: Any) -> tuple[str, bool] | None:
     """The op that a node's target or a pattern is, and whether it is in place. None for a function of the user's."""
-    name = target if isinstance(target, str) else graphs.op_name(target)
-    if name is None:
+    name = target if isinstance(target, str) else schemas.op_name(target)
+    if not name:
         home = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
         if not inspect.isroutine(target) or inspect.ismethod(target):
             return None
-        if home.partition(".")[0] not in ("torch", "_operator", "builtins", "math"):
+        if home.partition(".")[0] not in TORCH_MODULES:
             return None
         name = str(target.__name__)
     if name.startswith("__") or name in ("and_", "or_"):
@@ -122,7 +145,7 @@ def is_in_place(node: Node) -> bool:
 
 
 def shared_name(parameter: str) -> str:
-    """The name of a parameter in `Call.given`."""
+    """The name of a parameter in `BoundCall.given`."""
     return _SYNONYMS.get(parameter, parameter)
 
 
@@ -132,7 +155,7 @@ def dispatched(name: str, arguments: dict[str, Any]) -> str:
     return f"{(name_of(name) or (name,))[0]}{sorted(kept.items())}"
 
 
-def readings(node: Node, beside: str | None = None) -> Iterator[Call]:
+def bindings(node: Node, beside: str | None = None) -> Iterator[BoundCall]:
     """The ways in which the arguments of `node` fit its op's signatures, the likeliest first.
 
     A shorthand, such as `x.float()`, is read as what it stands for, unless it is to be compared `beside` itself.
@@ -143,18 +166,20 @@ def readings(node: Node, beside: str | None = None) -> Iterator[Call]:
     if name != beside:
         source = _expanded(name, source)
         name = (name_of(source.target) or (name,))[0]
-    for formals in signatures(source.target):
-        if (given := _bind(formals, source)) is not None:
-            if "_stacklevel" in formals and given.get("dim") is None and hasattr(example(given["self"]), "ndim"):
+    for parameters in signatures(source.target):
+        if (given := _bind(parameters, source)) is not None:
+            if "_stacklevel" in parameters and given.get("dim") is None and hasattr(example(given["self"]), "ndim"):
                 given["dim"] = int(example(given["self"]).ndim not in (0, 1, 3))  # softmax's implicit dimension
-            yield Call(name, source, operands(formals), operands(given))
+            yield BoundCall(name, source, operands(parameters), operands(given))
     yield by_position(name, source)
 
 
-def by_position(name: str, source: Spelling) -> Call:
-    """The reading that knows no signature."""
-    formals = {str(k): Formal(str(k), "", REQUIRED, False) for k in range(len(source.args))}
-    return Call(name, source, formals, dict(zip(formals, source.args, strict=True)) | operands(source.kwargs))
+def by_position(name: str, source: Spelling) -> BoundCall:
+    """The binding for when no signature is known."""
+    parameters = {str(k): Parameter(str(k), "", REQUIRED, False) for k in range(len(source.args))}
+    return BoundCall(
+        name, source, parameters, dict(zip(parameters, source.args, strict=True)) | operands(source.kwargs)
+    )
 
 
 def operands(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -166,8 +191,8 @@ def _expanded(name: str, source: Spelling) -> Spelling:
     target, args, kwargs = source
     if kwargs:
         return source
-    if name in _CASTS and len(args) == 1:
-        return Spelling("to", (args[0], _CASTS[name]), {})
+    if name in CAST_METHODS and len(args) == 1:
+        return Spelling("to", (args[0], CAST_METHODS[name]), {})
     if name == "type_as" and all(isinstance(example(arg), torch.Tensor) for arg in args):
         tensor, other = map(example, args)
         return Spelling("to", (args[0], other.dtype), {}) if tensor.device == other.device else source
@@ -178,42 +203,50 @@ def _expanded(name: str, source: Spelling) -> Spelling:
     return source
 
 
-def signatures(target: Any) -> list[dict[str, Formal]]:
+def overloads_of(name: str) -> list[list[Parameter]]:
+    """The parameters of each overload of an op. Only ATen's are cached, as other ops can be defined again."""
+    found = schemas.signatures(name) if "." in name else _aten_signatures(name)
+    return [[Parameter(*each) for each in overload] for overload in found]
+
+
+def signatures(target: Any) -> list[dict[str, Parameter]]:
     """The parameter lists that a function, or the method of that name, takes."""
     name = (name_of(target) or ("",))[0]
     own = inspect.signature(target).parameters.values() if inspect.isfunction(target) else None
     if own is not None and not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own):
-        found = [[Formal(p.name, "", p.default, p.kind == p.KEYWORD_ONLY) for p in own]]
+        found = [[Parameter(p.name, "", p.default, p.kind == p.KEYWORD_ONLY) for p in own]]
     else:
-        found = graphs.signatures(graphs.op_name(target) or name)
+        found = overloads_of(schemas.op_name(target) or name)
     renamed = {"indices": "self"} if name == "embedding" else {}
-    keyed = [{renamed.get(f.name, shared_name(f.name)): f for f in formals} for formals in found]
+    keyed = [{renamed.get(f.name, shared_name(f.name)): f for f in parameters} for parameters in found]
     if isinstance(target, str) or inspect.ismethoddescriptor(target):  # x.where(c, y) is where(c, x, y)
-        return [{"self": formals["self"]} | formals if "self" in formals else formals for formals in keyed]
+        return [
+            {"self": parameters["self"]} | parameters if "self" in parameters else parameters for parameters in keyed
+        ]
     return keyed
 
 
-def _bind(formals: dict[str, Formal], source: Spelling) -> dict[str, Any] | None:
-    positional, args = [key for key, formal in formals.items() if not formal.keyword_only], source.args
-    if len(positional) == 2 and len(args) > 2 and formals[positional[1]].type.startswith("List"):
+def _bind(parameters: dict[str, Parameter], source: Spelling) -> dict[str, Any] | None:
+    positional, args = [key for key, parameter in parameters.items() if not parameter.keyword_only], source.args
+    if len(positional) == 2 and len(args) > 2 and parameters[positional[1]].type.startswith("List"):
         args = (args[0], args[1:])  # x.view(2, 3)
     if len(args) > len(positional):
         return None
     given = dict(zip(positional, args, strict=False))
-    keys = _NUMPY | {"input": "self"} | {formal.name: key for key, formal in formals.items()}
+    keys = _NUMPY | {"input": "self"} | {parameter.name: key for key, parameter in parameters.items()}
     for keyword, value in source.kwargs.items():
-        if (key := keys.get(keyword)) not in formals or key in given:
+        if (key := keys.get(keyword)) not in parameters or key in given:
             return None
         given[key] = value
-    for key, formal in formals.items():
-        if not (_fits(given[key], formal.type) if key in given else formal.default is not REQUIRED):
+    for key, parameter in parameters.items():
+        if not (_fits(given[key], parameter.type) if key in given else parameter.default is not REQUIRED):
             return None
     return given
 
 
-def fits(call: Call) -> bool:
+def fits(call: BoundCall) -> bool:
     """Whether each argument has the type of its parameter."""
-    return all(_fits(value, call.formals[key].type) for key, value in call.given.items())
+    return all(_fits(value, call.parameters[key].type) for key, value in call.given.items())
 
 
 def _fits(value: Any, kind: str) -> bool:

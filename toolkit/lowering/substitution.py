@@ -11,15 +11,16 @@ from toolkit._seam.inductor.backend import check_options
 from toolkit.compiler import callables
 from toolkit.compiler.plan import Plan
 from toolkit.errors import ToolkitError
-from toolkit.lowering import swapping
+from toolkit.lowering.effects import Effects
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.matching import OpPattern
 from toolkit.lowering.swapping import Rule
-from toolkit.records.op import SubstitutionReport
+from toolkit.records.op import SubstitutionReport, Swap
 
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """The substitutions of a plan. Their counts go by a rule's place, so that they can come back from a child."""
+    """The substitutions of a plan. Counts go by a rule's position, so that a child process can send them back."""
 
     rules: tuple[Rule, ...]
 
@@ -28,13 +29,24 @@ class Rules:
         return [rule.key for rule in self.rules]
 
     def rewrite(self, graph: Graph) -> Counter[Hashable]:
+        """Count the places by rule and by why they were left, which is None for those that were swapped."""
+        counts: Counter[Hashable] = Counter()
+        effects = Effects(graph)
+        # Subgraphs first, as an op's rule would otherwise take a piece out of them.
+        for position, rule in sorted(enumerate(self.rules), key=lambda each: isinstance(each[1].pattern, OpPattern)):
+            for node in list(graph.nodes):
+                if (match := rule.pattern.match(node, effects)) is not None:
+                    counts[position, rule.apply(match, effects)] += 1
         assert graph.owning_module is not None
-        counts = swapping.rewrite(graph.owning_module, self.rules)
-        return Counter({(self.rules.index(rule), why): count for (rule, why), count in counts.items()})
+        graph.owning_module.recompile()
+        return counts
 
     def report(self, counts: Counter[Any], has_run: bool) -> SubstitutionReport:
-        by_rule = Counter({(self.rules[place], why): count for (place, why), count in counts.items()})
-        return SubstitutionReport(swapping.summary(self.rules, by_rule), has_run)
+        swaps = []
+        for position, rule in enumerate(self.rules):
+            left = [f"{n} left as they were: {why}" for (at, why), n in counts.items() if at == position and why]
+            swaps.append(Swap(rule.name, rule.replacement_name, counts[position, None], tuple(left)))
+        return SubstitutionReport(tuple(swaps), has_run)
 
     def after(self, earlier: "Rules") -> "Rules":
         return Rules((*(rule for rule in earlier.rules if rule.key not in self.keys), *self.rules))
@@ -44,7 +56,7 @@ def substitute(model: Callable[..., Any], swaps: Mapping[Any, Callable[..., Any]
     """Compile `model` with each pattern swapped for its replacement. The model itself is not changed.
 
     A pattern is an op, such as `torch.tanh`, or a function whose calls are matched as a subgraph. `settings` are
-    those of `torch.compile`, and lie over those of a model that is compiled or tuned already.
+    those of `torch.compile`, and override those of a model that is compiled or tuned already.
     After a call, `.matches` has the counts, and a pattern with none has been warned of.
 
     >>> fast = tk.substitute(model, {torch.tanh: tanh_approx, lambda x: x * torch.sigmoid(x): my_silu})

@@ -1,48 +1,25 @@
-"""Rewriting a Dynamo graph: each match is swapped for its replacement, or left with a reason."""
+"""Swapping one match in a Dynamo graph for its replacement, or saying why it must be left as it is."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from toolkit._seam.dynamo import fake_calls, graphs
-from toolkit._seam.dynamo.graphs import REQUIRED, example
-from toolkit._seam.inductor.lowering import dispatch
+from toolkit._seam.dynamo.fake_tensors import hint, storage
+from toolkit._seam.inductor.lowering import dispatch, schemas
+from toolkit._seam.inductor.lowering.short_errors import CompileError
+from toolkit._seam.tensors import tensors_in
 from toolkit.lowering import spellings
-from toolkit.lowering.effects import Effect, Effects, storages
+from toolkit.lowering.effects import Effect, Effects, FakeCall, storages
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.matching import Match, OpPattern, SubgraphPattern
-from toolkit.lowering.spellings import Call, Spelling
-from toolkit.records.op import Swap
-
-Counts = Counter[tuple["Rule", str | None]]  # places, by rule and by why they were left; None for those swapped
-
-
-def rewrite(module: GraphModule, rules: Sequence["Rule"]) -> Counts:
-    """Apply the rules to the graph of `module`, in place. The subgraphs of higher-order ops each need a call too."""
-    counts, effects = Counts(), Effects(module.graph)
-    # Subgraphs first, as an op's rule would otherwise take a piece out of them.
-    for rule in sorted(rules, key=lambda rule: isinstance(rule.pattern, OpPattern)):
-        for node in list(module.graph.nodes):
-            if (match := rule.pattern.match(node, effects)) is not None:
-                counts[rule, rule.apply(match, effects)] += 1
-    module.recompile()
-    return counts
-
-
-def summary(rules: Sequence["Rule"], counts: Counts) -> tuple[Swap, ...]:
-    """What became of each rule."""
-    swaps = []
-    for rule in rules:
-        left = tuple(
-            f"{count} left as they were: {why}" for (each, why), count in counts.items() if each is rule and why
-        )
-        swaps.append(Swap(rule.name, _label(rule.replacement), counts[rule, None], left))
-    return tuple(swaps)
+from toolkit.lowering.nodes import example
+from toolkit.lowering.signature import REQUIRED
+from toolkit.lowering.spellings import BoundCall, Spelling
+from toolkit.lowering.values import as_tuple
 
 
 class Rule:
@@ -55,7 +32,8 @@ class Rule:
                     f"tk.substitute maps an op or a function to a function, and got {each!r:.60}. "
                     "For a module, name what it calls: F.gelu for nn.GELU."
                 )
-        self.key, self.replacement, self.name = key, replacement, _label(key)
+        self.key, self.replacement = key, replacement
+        self.name, self.replacement_name = _label(key), _label(replacement)
         named = spellings.name_of(key)
         self.pattern = OpPattern(named[0], key) if named else SubgraphPattern(self.name, key, self._arity())
 
@@ -68,13 +46,13 @@ class Rule:
             if _accepts(Spelling(self.replacement, (None,) * count, {})):
                 return count
         raise DefinitionError(
-            f"The pattern {self.name} has {required} parameter(s), and {_label(self.replacement)} cannot take them. "
+            f"The pattern {self.name} has {required} parameter(s), and {self.replacement_name} cannot take them. "
             "Give both the same parameters."
         )
 
     def apply(self, match: Match, effects: Effects) -> str | None:
         """Swap one place, or say why it is left as it is."""
-        root, name = match.root, _label(self.replacement)
+        root, name = match.root, self.replacement_name
         if any(node.kwargs.get("out") is not None for node in match.nodes):
             return "the call writes to out="
         if not match.calls:
@@ -84,10 +62,10 @@ class Rule:
             _, args, kwargs = match.calls[0].spell(match.calls[0].essential())
             extra = ", ".join([f"{len(args)} argument(s)", *(f"{key}={value!r}" for key, value in kwargs.items())])
             return f"the call has {extra}, which {name} does not take"
-        operands = _nodes_in(spelling)
+        operands = spelling.nodes
         if reason := _hazard(match, operands, effects):
             return reason
-        if not all(a == b for a, b in match.pins):  # a symbolic number is guarded from here on
+        if not all(a == b for a, b in match.guards):  # a symbolic number is guarded from here on
             return "a size differs"
         try:
             trial = effects.run(spelling, root, whole=False)
@@ -95,12 +73,12 @@ class Rule:
             has_number = any(isinstance(example(arg), (int, float)) for arg in spelling.args)
             if has_number and isinstance(error, (TypeError, AttributeError)):  # it was written for tensors
                 return f"an argument is a number, and {name} fails on it: {error!s:.100}"
-            hint = " It must not hold tensors of its own." if "FakeTensor" in str(error) else ""
-            raise dispatch.CompileError(f"{name} cannot replace {self.name}: {error!s:.400}{hint}") from None
-        olds, news = _as_tuple(example(root)), _as_tuple(trial.result)
+            advice = " It must not hold tensors of its own." if "FakeTensor" in str(error) else ""
+            raise CompileError(f"{name} cannot replace {self.name}: {error!s:.400}{advice}") from None
+        olds, news = as_tuple(example(root)), as_tuple(trial.result)
         if len(olds) != len(news) or not all(map(_can_stand_for, news, olds)):
             problem = f"it gives {_described(news)}, where the model has {_described(olds)}"
-            raise dispatch.CompileError(f"{name} cannot replace {self.name}: {problem}.")
+            raise CompileError(f"{name} cannot replace {self.name}: {problem}.")
         if not _side_writes(match, effects) <= trial.written:
             return f"the call updates an argument, and {name} does not"
         if _loses_an_alias(match, operands, trial, effects):
@@ -110,7 +88,7 @@ class Rule:
 
 
 def _label(function: Any) -> str:
-    op = None if isinstance(function, dispatch.Handle) else graphs.op_name(function)
+    op = None if isinstance(function, dispatch.Handle) else schemas.op_name(function)
     return op or getattr(function, "__name__", type(function).__name__)
 
 
@@ -118,7 +96,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except ValueError:
-        return None  # one of torch's builtins, which will speak for itself
+        return None  # one of torch's builtins, which raises its own error on wrong arguments
 
 
 def _accepts(spelling: Spelling) -> bool:
@@ -130,7 +108,7 @@ def _accepts(spelling: Spelling) -> bool:
     return True
 
 
-def _spellings(replacement: Callable[..., Any], call: Call) -> Iterator[Spelling]:
+def _spellings(replacement: Callable[..., Any], call: BoundCall) -> Iterator[Spelling]:
     """Ways to hand a call's arguments to the replacement: as written, without defaults, and with them all.
 
     Where the replacement names a parameter as the op does, its own default or position does not count.
@@ -139,22 +117,15 @@ def _spellings(replacement: Callable[..., Any], call: Call) -> Iterator[Spelling
     own = {spellings.shared_name(name): each for name, each in (signature.parameters if signature else {}).items()}
     slots = [key for key, each in own.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
     moved = set()
-    for position, (key, formal) in enumerate(call.formals.items()):
+    for position, (key, parameter) in enumerate(call.parameters.items()):
         there = slots[position] if position < len(slots) else None
-        if there != key and (key in own or there in call.formals) and formal.default is not REQUIRED:
+        if there != key and (key in own or there in call.parameters) and parameter.default is not REQUIRED:
             moved.add(key)
     needed = {
         key: value for key, value in filled.items() if key in own and not spellings.is_same(value, own[key].default)
     }
     for values in (call.given, call.essential(), filled):
         yield call.spell(values | needed, frozenset(moved))._replace(target=replacement)
-
-
-def _nodes_in(spelling: Spelling) -> list[Node]:
-    """The nodes among the arguments, in the order that `map_aggregate` visits them."""
-    nodes: list[Node] = []
-    map_arg((spelling.args, spelling.kwargs), nodes.append)
-    return nodes
 
 
 def _destination(match: Match) -> Node | None:
@@ -178,8 +149,8 @@ def _is_kept(node: Node, match: Match, operands: list[Node]) -> bool:
 
 def _hazard(match: Match, operands: list[Node], effects: Effects) -> str | None:
     """Why the replacement, which runs where the pattern's last op did, might not see or do what the model's ops do."""
-    root, parts = match.root, {*match.nodes, *match.twins}
-    if not all(isinstance(each, torch.Tensor) for each in _as_tuple(example(root))):
+    root, parts = match.root, {*match.nodes, *match.repeats}
+    if not all(isinstance(each, torch.Tensor) for each in as_tuple(example(root))):
         return "the call gives more than tensors"
     if not all(effects.of(node).known for node in match.nodes):
         return "what the call reads and writes is not known"
@@ -206,17 +177,17 @@ def _hazard(match: Match, operands: list[Node], effects: Effects) -> str | None:
     return None
 
 
-def _loses_an_alias(match: Match, operands: list[Node], trial: fake_calls.FakeCall, effects: Effects) -> bool:
+def _loses_an_alias(match: Match, operands: list[Node], trial: FakeCall, effects: Effects) -> bool:
     """Whether the model's result is a view that a write could go through, and the replacement's is another."""
     root = match.root
     kept = [node for node in match.nodes if _is_kept(node, match, operands)]
-    bases = [node for node in (*operands, *match.twins, *kept) if storages([node]) & storages([root])]
+    bases = [node for node in (*operands, *match.repeats, *kept) if storages([node]) & storages([root])]
     if not bases or _destination(match) is not None:
         return False
-    pairs = zip(_as_tuple(trial.result), _as_tuple(example(root)), strict=True)
+    pairs = zip(as_tuple(trial.result), as_tuple(example(root)), strict=True)
     base = example(bases[0])
     if set(bases) <= trial.storages.keys() and all(
-        fake_calls.storage(new) == trial.storages[bases[0]]
+        storage(new) == trial.storages[bases[0]]
         and _hints([new.storage_offset(), *new.stride()])
         == _hints([old.storage_offset() - base.storage_offset(), *old.stride()])
         for new, old in pairs
@@ -231,8 +202,8 @@ def _loses_an_alias(match: Match, operands: list[Node], trial: fake_calls.FakeCa
     return escapes or effects.is_written_after(root, root)
 
 
-class _Fit(NamedTuple):
-    """How a result is made to pass for the model's: its dtype, and for a copy the order of its axes in memory."""
+class _Conversion(NamedTuple):
+    """How a result is converted to match the model's: its dtype, and for a copy the order of its axes in memory."""
 
     dtype: torch.dtype
     order: list[int] | None
@@ -245,25 +216,25 @@ class _Fit(NamedTuple):
         return result.permute(self.order).clone(memory_format=torch.contiguous_format).permute(back)
 
 
-def _fits(match: Match, operands: list[Node], trial: fake_calls.FakeCall, effects: Effects) -> list[_Fit]:
-    root, fits = match.root, []
+def _conversions(match: Match, operands: list[Node], trial: FakeCall, effects: Effects) -> list[_Conversion]:
+    root, conversions = match.root, []
     taken = set(trial.storages.values())
-    for new, old in zip(_as_tuple(trial.result), _as_tuple(example(root)), strict=True):
-        is_new = fake_calls.storage(old) not in storages(operands)
-        is_shared = fake_calls.storage(new) in taken
-        taken.add(fake_calls.storage(new))
+    for new, old in zip(as_tuple(trial.result), as_tuple(example(root)), strict=True):
+        is_new = storage(old) not in storages(operands)
+        is_shared = storage(new) in taken
+        taken.add(storage(new))
         # A later view may rely on the strides, and a later write must not reach what a backward has saved.
-        differs = _steps(new) != _steps(old)
+        differs = _strides(new) != _strides(old)
         copy = is_new and (is_shared or differs or (old.requires_grad and effects.is_written_after(root, root)))
-        fits.append(_Fit(old.dtype, _order(old) if copy else None))
-    return fits
+        conversions.append(_Conversion(old.dtype, _order(old) if copy else None))
+    return conversions
 
 
-def _swap(match: Match, spelling: Spelling, trial: fake_calls.FakeCall, effects: Effects) -> None:
-    root, replacement, operands = match.root, spelling.target, _nodes_in(spelling)
+def _swap(match: Match, spelling: Spelling, trial: FakeCall, effects: Effects) -> None:
+    root, replacement, operands = match.root, spelling.target, spelling.nodes
     destination, side_writes = _destination(match), _side_writes(match, effects)
-    fits = _fits(match, operands, trial, effects)
-    needs_gradient = any(tensor.requires_grad for tensor in fake_calls.tensors(example(root)))
+    conversions = _conversions(match, operands, trial, effects)
+    needs_gradient = any(tensor.requires_grad for tensor in tensors_in(example(root)))
 
     def needs_copy(node: Node) -> bool:
         """The replacement must not change the model's tensors, nor save for its backward one that will change."""
@@ -282,7 +253,8 @@ def _swap(match: Match, spelling: Spelling, trial: fake_calls.FakeCall, effects:
             args, kwargs = map_aggregate(
                 (args, kwargs), lambda value: value.clone() if isinstance(value, torch.Tensor) and next(copy) else value
             )
-        results = tuple(fit(each) for fit, each in zip(fits, _as_tuple(replacement(*args, **kwargs)), strict=True))
+        news = as_tuple(replacement(*args, **kwargs))
+        results = tuple(convert(each) for convert, each in zip(conversions, news, strict=True))
         if into is not None:
             return into.copy_(results[0])
         return results if is_sequence else results[0]
@@ -292,18 +264,18 @@ def _swap(match: Match, spelling: Spelling, trial: fake_calls.FakeCall, effects:
         new = root.graph.call_function(substituted, (destination, *spelling.args), spelling.kwargs)
     new.meta.update(root.meta)
     written = frozenset(node for node in (destination, *side_writes) if node is not None)
-    effects.add(new, Effect(True, written, any(op.is_random for op in trial.ops)))
+    effects.add(new, Effect(True, written, trial.is_random))
     root.replace_all_uses_with(new)
-    for node in sorted({*match.nodes, *match.twins}, reverse=True):
+    for node in sorted({*match.nodes, *match.repeats}, reverse=True):
         if not node.users:
             root.graph.erase_node(node)
 
 
 def _hints(numbers: Sequence[Any]) -> list[Any]:
-    return [graphs.hint(number) for number in numbers]
+    return [hint(number) for number in numbers]
 
 
-def _steps(tensor: torch.Tensor) -> list[int]:
+def _strides(tensor: torch.Tensor) -> list[int]:
     """A tensor's strides in this call. Those that say nothing, or depend on data, are 0."""
     if tensor.layout != torch.strided:
         return [0] * tensor.ndim
@@ -313,12 +285,8 @@ def _steps(tensor: torch.Tensor) -> list[int]:
 
 def _order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost in memory to the innermost."""
-    steps = _steps(tensor)
-    return sorted(range(tensor.ndim), key=lambda axis: (steps[axis] != 0, -steps[axis]))
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    strides = _strides(tensor)
+    return sorted(range(tensor.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
 
 
 def _can_stand_for(new: Any, old: torch.Tensor) -> bool:

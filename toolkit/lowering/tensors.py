@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from toolkit.lowering import dtypes, ir, tracing
+from toolkit.lowering import dtypes, ir, tracing, values
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError, current_line
 from toolkit.lowering.ir import Array, Expr, Read, Shape, Size
@@ -47,7 +47,7 @@ class Tensor(Traced):
         raise DefinitionError("A definition cannot assign to a tensor in place. Use tk.compute or ops.scatter_add.")
 
     def __getitem__(self, index: Any) -> Any:
-        indices = tuple(index) if isinstance(index, (tuple, list)) else (index,)
+        indices = values.as_tuple(index)
         if any(each is None or each is ... or isinstance(each, slice) for each in indices):
             raise DefinitionError("A tensor takes one integer index a dimension, and no slices. Use tk.compute.")
         if len(indices) != self.ndim:
@@ -60,8 +60,8 @@ class Tensor(Traced):
 
 def conjunction(conditions: Iterable[Expr]) -> Value:
     """The mask that holds where all `conditions` do."""
-    values = [Value(condition) for condition in conditions]
-    return functools.reduce(operator.and_, values) if values else constant(True, torch.bool)
+    parts = [Value(condition) for condition in conditions]
+    return functools.reduce(operator.and_, parts) if parts else constant(True, torch.bool)
 
 
 def as_index(x: Any) -> Value:
@@ -93,7 +93,7 @@ def load(array: Array, indices: Sequence[Any], part: int = 0) -> Value:
 def as_shape(shape: Any, what: str) -> Shape:
     """A length, or a sequence of them, as a tuple."""
     sizes = []
-    for size in shape if isinstance(shape, (tuple, list)) else (shape,):
+    for size in values.as_tuple(shape):
         if isinstance(size, Traced):
             raise DefinitionError(
                 f"{what} cannot depend on a tensor's values or on an index. "
@@ -163,7 +163,7 @@ def compute(shape: Any, element: Callable[..., Any], dtype: torch.dtype | None =
             )
         return mapped(axes, convert(value, dtype))
 
-    return tuple(map(build, result)) if isinstance(result, (tuple, list)) else build(result)
+    return values.map_results(build, result)
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
@@ -208,9 +208,7 @@ def masked(condition: Any, body: Callable[[], Any], other: Any = 0) -> Any:
     """
     if not callable(body):
         raise DefinitionError("ops.masked takes a function, so that it can hold back its loads: write `lambda: x[i]`.")
-    condition = as_value(condition)
-    if condition.dtype != torch.bool:
-        raise DefinitionError(f"The condition of ops.masked is {dtypes.name(condition.dtype)}. Compare it: `c != 0`.")
+    condition = values.as_condition(condition, "masked")
     with tracing.under((*tracing.scope(), condition.expr)):
         result = body()
     if not isinstance(result, (tuple, list)):

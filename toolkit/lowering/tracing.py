@@ -1,14 +1,11 @@
-"""The state of one trace, and the short error that a failed trace ends in."""
+"""The state of one trace: the masks around the expression that is being built."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-
-from toolkit.errors import ToolkitError
-from toolkit.lowering.errors import DefinitionError, Line, placed, raising_line
+from toolkit.lowering.errors import DefinitionError, Line, with_placed_errors
 from toolkit.lowering.ir import Expr
 
 T = TypeVar("T")
@@ -39,13 +36,6 @@ def under(conditions: tuple[Expr, ...]) -> Iterator[None]:
 
 
 def run(name: str, build: Callable[[], T], start: Line | None = None) -> T:
-    """Call `build` as a trace. Whatever it raises becomes a few lines that name the op and the user's line."""
-    try:
-        with under(()):
-            return build()
-    except GuardOnDataDependentSymNode:
-        raise  # Dynamo turns it into a graph break
-    except Exception as error:
-        reason = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {error!s:.300}"
-        message = placed(name, raising_line(error) or start, reason)
-    raise DefinitionError(message)
+    """Call `build` as a trace of the op `name`."""
+    with under(()):
+        return with_placed_errors(name, build, start)

@@ -16,15 +16,6 @@ from toolkit.lowering.primitives import PRIMITIVES
 
 # The element-wise functions by name, filled by `functions`. Operators, methods and torch's functions look them up.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-_CASTS = {
-    "float": torch.float32,
-    "double": torch.float64,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "int": torch.int32,
-    "long": torch.int64,
-    "bool": torch.bool,
-}
 _ELSEWHERE = {
     **dict.fromkeys(("sum", "prod", "mean", "max", "min", "amax", "amin", "argmax", "argmin"), "Use ops.reduce"),
     **dict.fromkeys(("cumsum", "cumprod"), "Use ops.scan"),
@@ -32,19 +23,18 @@ _ELSEWHERE = {
 }
 
 
-def _operator(name: str, reflected: bool = False) -> Any:
-    def method(*operands: Any) -> Any:
-        return FUNCTIONS[name](*(operands[::-1] if reflected else operands))
-
-    return method
+def _operator(name: str) -> Any:
+    return lambda *operands: FUNCTIONS[name](*operands)
 
 
-def _augmented(name: str) -> Any:
-    def method(self: "Traced", other: Any) -> Any:
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    """The methods for `a + b`, for `b + a` and for `a += b`."""
+
+    def augmented(self: "Traced", other: Any) -> Any:
         self.refuse_update()
         return FUNCTIONS[name](self, other)
 
-    return method
+    return _operator(name), lambda self, other: FUNCTIONS[name](other, self), augmented
 
 
 def _is_in_place(name: str) -> bool:
@@ -65,29 +55,23 @@ class Traced:
     parameter: str | None = None  # the parameter of a definition that this is the argument for
     __array_ufunc__ = None  # so that numpy's scalars defer to the reflected operators
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("true_divide"), _operator("true_divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", True)
-    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", True)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("true_divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
     __floor__, __ceil__, __trunc__ = _operator("floor"), _operator("ceil"), _operator("trunc")
     __round__ = _operator("round")
-
-    __iadd__, __isub__, __imul__ = _augmented("add"), _augmented("sub"), _augmented("mul")
-    __itruediv__, __ifloordiv__ = _augmented("true_divide"), _augmented("floor_divide")
-    __imod__, __ipow__ = _augmented("remainder"), _augmented("pow")
-    __iand__, __ior__, __ixor__ = _augmented("bitwise_and"), _augmented("bitwise_or"), _augmented("bitwise_xor")
-    __ilshift__, __irshift__ = _augmented("bitwise_left_shift"), _augmented("bitwise_right_shift")
 
     def alias(self, parameter: str | None = None) -> Any:
         """The same value as another object, which is the argument for `parameter` or else a local value."""
@@ -135,8 +119,8 @@ class Traced:
         )
 
     def __getattr__(self, name: str) -> Any:
-        if name in _CASTS:
-            return partial(FUNCTIONS["cast"], self, _CASTS[name])
+        if name in dtypes.CAST_METHODS:
+            return partial(FUNCTIONS["cast"], self, dtypes.CAST_METHODS[name])
         if name == "where":
             return lambda condition, other: FUNCTIONS["where"](condition, self, other)
         if name in FUNCTIONS:
@@ -219,6 +203,23 @@ def as_value(x: Any) -> Value:
     raise DefinitionError(f"A value or a number is needed here, not a {type(x).__name__}.")
 
 
+def as_condition(x: Any, function: str) -> Value:
+    """`x` as the condition that a function of `toolkit.ops` takes."""
+    if (value := as_value(x)).dtype != torch.bool:
+        raise DefinitionError(f"The condition of ops.{function} is {dtypes.name(value.dtype)}. Compare it: `c != 0`.")
+    return value
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """One result, or a tuple or list of them, as a tuple."""
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
+
+
+def map_results(change: Callable[[Any], Any], result: Any) -> Any:
+    """Change one result, or each of a tuple or list."""
+    return tuple(map(change, result)) if isinstance(result, (tuple, list)) else change(result)
+
+
 def convert(value: Value, dtype: torch.dtype, rounds: bool = False) -> Value:
     """`value` as `dtype`. A narrow float keeps the precision of float32 unless `rounds`."""
     rounds = rounds and dtypes.wide(dtype) != dtype
@@ -283,10 +284,6 @@ def _comparable(values: list[Value], dtype: torch.dtype) -> list[Value]:
 
 def select(op: str, condition: Value, a: Value, b: Value) -> Value:
     """`where` or `masked` of two values, with PyTorch's promotion."""
-    if condition.dtype != torch.bool:
-        raise DefinitionError(
-            f"The condition of ops.{op} is {dtypes.name(condition.dtype)}. Compare it, as in `c != 0`."
-        )
     strength = max(a.expr.strength, b.expr.strength)
     if strength == Strength.NUMBER < condition.expr.strength:
         a, b = settled(a), settled(b)

@@ -49,15 +49,15 @@ def without_own_compilation(fn: Any) -> Any:
     return fn._call_impl if isinstance(fn, torch.nn.Module) and fn._compiled_call_impl is not None else fn
 
 
-def with_own_code(fn: Any) -> Callable[..., Any]:
-    """A function that does what `fn` does, and shares no code object with it."""
+def with_own_code(fn: Any, name: str = "") -> Callable[..., Any]:
+    """A function that does what `fn` does, and shares no code object with it. `name` renames a function's code."""
     target = without_own_compilation(fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
     if isinstance(fn, types.FunctionType) and not eval_frame.trace_rules.check(fn):
-        plain, name = fn, fn.__code__.co_name
+        plain, name = fn, name or fn.__code__.co_name
     else:  # Dynamo remembers the sizes that it has seen by the code's name
         plain, name = call, f"call_{next(_wrappers)}"  # type: ignore[assignment]
     code = plain.__code__.replace(co_name=name)

@@ -1,10 +1,10 @@
-"""Which compiled frames may hold an op whose lowering changes. In doubt a frame goes, and compiles again."""
+"""Dropping the compiled frames that may hold an op whose lowering changes, so that they compile again."""
 
 import functools
 import gc
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,9 +17,8 @@ _LOWERED = re.compile(r"torch\.ops\.\w+\.(\w+)")
 _HOLDERS = (tuple, list, types.CellType, types.MethodType, types.BuiltinMethodType, functools.partial, staticmethod)
 
 
-def forget_compiled(overload: Any, decomposes: bool) -> None:
-    """`decomposes` says that Inductor would have replaced the op by others, so that a graph may keep no trace of it."""
-    mention = re.compile(rf"(?<![a-z0-9]){re.escape(overload._opname)}(?![a-z0-9])")
+def forget_compiled(overload: Any, may_use: Callable[[list[str], list[str]], bool]) -> None:
+    """`may_use(traced, lowered)` judges a compiled function by the names of its ops before and after decomposition."""
 
     def is_stale(code: types.CodeType) -> bool:
         if any(name is overload for name, _ in frames.uses(code)):
@@ -29,21 +28,18 @@ def forget_compiled(overload: Any, decomposes: bool) -> None:
                 continue
             scope = (entry.guard_manager.global_scope or {}).get("G", {})
             compiled = [scope.get(name) for name in entry.code.co_names if name.startswith("__compiled_fn")]
-            if any(_may_use(list(_graphs_of(function)), mention, decomposes) for function in compiled):
+            if any(may_use(*_op_names(list(_graphs_of(function)))) for function in compiled):
                 return True
         return False
 
     frames.drop(is_stale)
 
 
-def _may_use(graphs: list[Any], mention: re.Pattern[str], decomposes: bool) -> bool:
+def _op_names(graphs: list[Any]) -> tuple[list[str], list[str]]:
     built = [graph for graph in graphs if isinstance(graph, CompiledFxGraph)]
     nodes = [node for graph in graphs if isinstance(graph, torch.fx.GraphModule) for node in graph.graph.nodes]
     traced = [getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call_")]
-    lowered = [op for graph in built for op in _LOWERED.findall(graph.inductor_post_grad_graph_str)]
-    if not lowered or (decomposes and sorted(traced) != sorted(lowered)):
-        return True
-    return any(map(mention.search, [*traced, *lowered]))
+    return traced, [op for graph in built for op in _LOWERED.findall(graph.inductor_post_grad_graph_str)]
 
 
 def _graphs_of(root: Any) -> Iterator[Any]:

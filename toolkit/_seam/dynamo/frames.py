@@ -15,14 +15,8 @@ from torch._guards import CompileContext
 _used = ExactWeakKeyDictionary()
 
 
-def with_own_code(function: Any, name: str) -> Any:
-    """A copy of `function` that shares no compiled frames with it."""
-    code = function.__code__.replace(co_name=name, co_qualname=name)
-    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
-
-
 def _translator() -> Any:
-    return getattr(symbolic_convert.tls, "current_tx", None)
+    return getattr(symbolic_convert.tls, "current_tx", None)  # a thread has none until Dynamo first runs in it
 
 
 def dynamo_is_tracing() -> bool:

@@ -10,14 +10,11 @@ from torch._inductor import config, ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.lowering import triton_ops
-
 
 def loops_of(
     inputs: Mapping[str, tuple[Sequence[int], torch.dtype]], lower: Callable[[dict[str, Any]], Any]
 ) -> list[str]:
     """The text of each buffer that `lower` computes from contiguous inputs of these shapes and dtypes."""
-    triton_ops.install()
     empty = torch.fx.Graph()
     empty.output(())
     graph = GraphLowering(torch.fx.GraphModule(torch.nn.Module(), empty))

@@ -1,10 +1,7 @@
 """Building Inductor's loop IR. A `Box` is one of its tensors, and `ops` makes its scalar operations."""
 
-import functools
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
-from urllib.parse import quote
 
 import sympy
 import torch
@@ -13,35 +10,22 @@ from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
 from torch._inductor.utils import get_current_backend
 from torch._inductor.virtualized import V, ops
 
-from toolkit._seam.inductor.lowering import dispatch, sizes, triton_ops
-from toolkit.errors import ToolkitError
+from toolkit._seam.inductor.lowering import short_errors, sizes
 
 __all__ = ["ops"]
 
-_PLAIN = frozenset(string.ascii_letters + string.digits + " %()[]{}<>=.,:_+-")
 Box = Any
 Element = Callable[[Sequence[sympy.Expr]], Any]
 
 
 def register(overload: Any, lower: Callable[..., Any]) -> None:
-    """Make `lower` the lowering of one of our ops. It gets its arguments as they are, with no promotion."""
-
-    def lowering_of_op(*args: Any, **kwargs: Any) -> Any:
-        _quote_text_in_comments(V.graph.current_node)
-        return lower(*args, **kwargs)
-
-    lowering.lowerings[overload] = dispatch.with_short_errors(functools.wraps(lower)(lowering_of_op))
+    """Make `lower` the lowering of an op. It gets its arguments as they are, with no promotion."""
+    lowering.lowerings[overload] = short_errors.with_short_errors(lower)
 
 
-def _has_special_text(args: Sequence[Any]) -> bool:
-    return any(isinstance(arg, str) and not _PLAIN.issuperset(arg) for arg in args)
-
-
-def _quote_text_in_comments(node: Any) -> None:
-    """Inductor pastes a node's arguments, unescaped, into comments, some of which are inside string literals."""
-    if node is not None and _has_special_text([*node.args, *node.kwargs.values()]):
-        line = quote(type(node).format_node(node), safe="".join(_PLAIN), errors="backslashreplace")
-        node.format_node = lambda *args, **kwargs: line
+def current_node() -> torch.fx.Node | None:
+    """The call that is being lowered."""
+    return V.graph.current_node
 
 
 def describe(argument: Any) -> tuple[tuple[Any, ...], torch.dtype, torch.device] | None:
@@ -53,9 +37,12 @@ def describe(argument: Any) -> tuple[tuple[Any, ...], torch.dtype, torch.device]
 
 def writes_triton(device: torch.device) -> bool:
     """Whether Inductor generates Triton for this device, and not C++."""
-    if writes := get_current_backend(device.type) == "triton":
-        triton_ops.install()
-    return writes
+    return bool(get_current_backend(device.type) == "triton")
+
+
+def writes_cpp_wrapper() -> bool:
+    """Whether the code that calls the kernels is C++, and not Python."""
+    return bool(V.graph.cpp_wrapper)
 
 
 def is_inlined() -> bool:
@@ -75,16 +62,11 @@ def loads_halves_as_float32() -> bool:
 
 def call_eagerly(overload: Any, args: Sequence[Any]) -> Any:
     """Leave the op to its eager form."""
-    if V.graph.cpp_wrapper and _has_special_text(args):
-        raise ToolkitError(
-            f"{overload} runs its eager form here, and Inductor's C++ wrapper would paste its text argument into code "
-            "unescaped. Use only letters, digits and spaces in the text, or compile without cpp_wrapper."
-        )
     return lowering.fallback_handler(overload, add_to_fallback_set=False)(*args)
 
 
 def _ranges(shape: Sequence[Any]) -> list[sympy.Expr]:
-    return [sizes.to_sympy(size) for size in shape]
+    return [sympy.sympify(size) for size in shape]
 
 
 def pointwise(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], element: Element) -> Box:
@@ -93,26 +75,10 @@ def pointwise(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], el
 
 
 def reduction(
-    device: torch.device,
-    kind: str,
-    dtypes: Sequence[torch.dtype],
-    kept: Sequence[Any],
-    over: Sequence[Any],
-    element: Element,
+    device: torch.device, kind: str, dtypes: Sequence[torch.dtype], kept: Any, over: Any, element: Callable[..., Any]
 ) -> Box:
-    """Reduce the trailing indices of `element`. `dtypes` are those of the element and of the result."""
-    lengths = _ranges(over)
-    # Inductor may reorder loops to suit the strides, and argmax would count in that order. One loop has one order.
-    loops = [sympy.prod(lengths)] if kind.startswith("arg") else lengths
-
-    def inner_fn(index: Sequence[sympy.Expr], reduced: Sequence[sympy.Expr]) -> Any:
-        if len(reduced) != len(lengths):
-            reduced = [
-                sizes.ModularIndexing(reduced[0], sympy.prod(lengths[d + 1 :]), n) for d, n in enumerate(lengths)
-            ]
-        return element([*index, *reduced])
-
-    box = ir.Reduction.create(device, dtypes[1], dtypes[0], inner_fn, _ranges(kept), loops, kind)
+    """Reduce `element(kept index, reduced index)`. `dtypes` are those of the element and of the result."""
+    box = ir.Reduction.create(device, dtypes[1], dtypes[0], element, _ranges(kept), _ranges(over), kind)
     if isinstance(box.data.data, ir.Reduction):  # a short one has become a Pointwise
         box.realize()
     return box

@@ -1,31 +1,10 @@
-"""Replacing Inductor's lowering of an existing op, so that no cache serves what an earlier one made."""
+"""Replacing Inductor's lowering of an existing op."""
 
-import functools
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch._inductor import decomposition, lowering
-from torch._library.custom_ops import CustomOpDef
-
-from toolkit._seam.dynamo import eviction, frames
-from toolkit._seam.inductor.lowering import cache_keys, dispatch
-
-# overload -> what puts Inductor's tables back
-_active: dict[Any, list[Callable[[], Any]]] = {}
-
-
-def overloads(op: Any) -> list[Any] | None:
-    """The overloads that `op` stands for, or None if it is no op. A packet's out= variants are left out."""
-    if isinstance(op, CustomOpDef):
-        return [op._opoverload]
-    if isinstance(op, torch._ops.OpOverload):
-        return [op]
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        every = [getattr(op, name) for name in op.overloads()]
-        dispatched = [each for each in every if torch._C._dispatch_has_kernel(each.name())]
-        return [each for each in dispatched if not any(arg.is_out for arg in each._schema.arguments)]
-    return None
 
 
 def why_unreachable(overload: Any) -> str | None:
@@ -38,59 +17,30 @@ def why_unreachable(overload: Any) -> str | None:
     return None
 
 
-def install(overload: Any, lower: Callable[..., Any]) -> None:
-    """Make `lower` the lowering of `overload`. Graphs that hold the op are never served from the disk caches."""
-    cache_keys.extend(_keep_out_of_caches)
-    decomposes = overload in decomposition.select_decomp_table()
-    if overload not in _active:
-        _active[overload] = _withdraw(overload)
-    lowering.lowerings[overload] = dispatch.with_short_errors(lower)
-    _forget_compiled(overload, decomposes)
+def is_decomposed(overload: Any) -> bool:
+    """Whether Inductor replaces the op by others before it lowers a graph."""
+    return overload in decomposition.select_decomp_table()
 
 
-def remove(overload: Any) -> None:
-    """Give `overload` back to Inductor."""
-    del lowering.lowerings[overload]
-    for step in _active.pop(overload):
-        step()
-    _forget_compiled(overload, decomposes=False)
+def withdraw(overload: Any) -> ExitStack:
+    """Take the op out of every table that would lower it, decompose it, call it eagerly or constrain its inputs.
 
-
-def _forget_compiled(overload: Any, decomposes: bool) -> None:
-    decomposition.fast_random_decomps.cache_clear()
-    eviction.forget_compiled(overload, decomposes)
-
-
-def _withdraw(overload: Any) -> list[Callable[[], Any]]:
-    """Take the op out of every table that would decompose it, call it eagerly or constrain its inputs."""
-    undo: list[Callable[[], Any]] = []
-    tables = [lowering.lowerings, lowering._maybe_layout_constraints, getattr(lowering, "user_lowerings", {})]
-    for table in [*tables, decomposition.decompositions, decomposition.extra_random_decomps]:
+    Closing the result removes any lowering that the op was given since, and puts the tables back.
+    """
+    undo = ExitStack()
+    undo.callback(decomposition.fast_random_decomps.cache_clear)
+    tables = [lowering.lowerings, lowering._maybe_layout_constraints]
+    tables += [decomposition.decompositions, decomposition.extra_random_decomps]
+    keeps_users_lowerings_apart = torch.__version__ >= "2.14" or hasattr(lowering, "user_lowerings")
+    for table in [*tables, lowering.user_lowerings] if keeps_users_lowerings_apart else tables:
         if overload in table:
-            undo.append(functools.partial(table.__setitem__, overload, table.pop(overload)))
+            undo.callback(table.update, {overload: table.pop(overload)})
     for members in (lowering.fallbacks, lowering.needs_realized_inputs):
         if overload in members:
             members.discard(overload)
-            undo.append(functools.partial(members.add, overload))
+            undo.callback(members.add, overload)
+    undo.callback(lowering.lowerings.pop, overload)
+    undo.callback(lowering._maybe_layout_constraints.pop, overload, None)
     lowering._maybe_layout_constraints[overload] = None
-    return [functools.partial(lowering._maybe_layout_constraints.pop, overload, None), *undo]
-
-
-def _is_torchs_own(target: Any) -> bool:
-    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(target).startswith(("aten.", "prims."))
-    return (getattr(target, "__module__", None) or "").partition(".")[0] in ("torch", "_operator", "builtins", "math")
-
-
-def _keep_out_of_caches(graph: cache_keys.Keyed) -> list[str] | None:
-    """A key is made before the lowering runs, and nothing short of running it tells which values it reads."""
-    targets = [node.target for node in graph.calls]
-    used = [overload for overload in _active if any(target is overload for target in targets)]
-    for overload in used:
-        frames.note_use(overload)
-    if graph.is_dynamos:
-        # Any call in this graph may turn into an ATen op, and a foreign one into any op at all.
-        has_subclass = any(hasattr(each, "__tensor_flatten__") for each in graph.inputs)
-        is_open = has_subclass or not all(map(_is_torchs_own, targets))
-        used = [overload for overload in _active if is_open or _is_torchs_own(overload)]
-    return None if used else []
+    decomposition.fast_random_decomps.cache_clear()
+    return undo

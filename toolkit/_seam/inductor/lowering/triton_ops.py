@@ -3,9 +3,9 @@
 Inductor's own inline assembly differs on every supported torch, and its assertions cannot name an op.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cache, partial, reduce
+from typing import Any
 
 import torch
 from torch._inductor.codegen.triton import TritonOverrides
@@ -15,50 +15,21 @@ from torch._inductor.shape_propagation import ShapePropagationOpsHandler, get_br
 from torch._inductor.utils import sympy_index_symbol, triton_type
 from torch._inductor.virtualized import V
 
-
-class AsmCall(NamedTuple):
-    """The arguments of one `tl.inline_asm_elementwise`, with the dtypes that its registers hold."""
-
-    text: str
-    constraints: str
-    inputs: tuple[torch.dtype, ...]
-    outputs: tuple[torch.dtype, ...]
-    pack: int
-    is_pure: bool
-
-
-def asm_lines(call: AsmCall, operands: list[str], results: list[str], may_be_short: bool) -> list[str]:
-    """Triton statements that assign `results`. No backslash appears, since torch versions escape them differently."""
-    text = f'"""{call.text} """' if "\n" in call.text else f"'{call.text}'"
-    types = ", ".join(map(triton_type, call.outputs))
-    options = f"dtype={f'({types})' if len(results) > 1 else types}, is_pure={call.is_pure}, pack={call.pack}"
-
-    def statement(values: list[str]) -> list[str]:
-        arguments = f"{text}, '{call.constraints}', [{', '.join(values)}], {options}"
-        return f"{', '.join(results)} = tl.inline_asm_elementwise({arguments})".split("\n")
-
-    if call.pack == 1 or not may_be_short:
-        return statement(operands)
-    # Triton aborts on a block of fewer elements than `pack`. There, each element fills a whole pack.
-    repeats = range(call.pack.bit_length() - 1)
-    repeated = [functools.reduce(lambda value, _: f"tl.join({value}, {value})", repeats, each) for each in operands]
-    short = statement(repeated) + [f"{result} = tl.split({result})[0]" for result in results for _ in repeats]
-    long_enough = " or ".join(f"{operand}.numel >= {call.pack}" for operand in operands)
-    return [f"if {long_enough}:", *(f"    {s}" for s in statement(operands)), "else:", *(f"    {s}" for s in short)]
+__all__ = ["triton_type"]
 
 
 def _shape(*variables: Any, **_: Any) -> Any:
-    return functools.reduce(get_broadcasted_shape, [variable.shape for variable in variables])
+    return reduce(get_broadcasted_shape, [variable.shape for variable in variables])
 
 
-def _asm(*inputs: Any, call: tuple[Any, ...], output: int, instance: int) -> Any:
-    spec, cse = AsmCall(*call), V.kernel.cse
+def _asm(asm_type: Any, *inputs: Any, call: tuple[Any, ...], output: int, instance: int) -> Any:
+    spec, cse = asm_type(*call), V.kernel.cse
     key = f"toolkit_asm({', '.join(map(str, inputs))}, {call}, {instance})"
     if (known := cse.try_get(f"{key}[{output}]")) is not None:
         return known
     operands = [f"{value}.to({triton_type(dtype)})" for value, dtype in zip(inputs, spec.inputs, strict=True)]
     results = [cse.newvar(dtype=dtype, shape=_shape(*inputs)) for dtype in spec.outputs]
-    V.kernel.compute.writelines(asm_lines(spec, operands, list(map(str, results)), may_be_short=True))
+    V.kernel.compute.writelines(spec.statements(operands, list(map(str, results)), may_be_short=True))
     for position, result in enumerate(results):
         cse.put(f"{key}[{position}]", result)
     return results[output]
@@ -87,8 +58,7 @@ def _check(ok: Any, *, message: str) -> Any:
         kernel.post_loop_combine.writeline(f'tl.device_assert({so_far}, "{message}")')
     else:
         kernel.stores.writeline(f'tl.device_assert({condition}, "{message}")')
-    if hasattr(kernel, "asserts_need_real_inputs"):
-        kernel.asserts_need_real_inputs = True
+    kernel.asserts_need_real_inputs = True  # torch 2.16 would otherwise tune the kernel on zeros, which may fail it
     return ok
 
 
@@ -100,19 +70,20 @@ def _only_where(index: Any, mask: Any) -> Any:
     return copy
 
 
-# name -> (what writes the Triton code, what gives the dtype of the result)
-_OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., torch.dtype]]] = {
-    "toolkit_asm": (_asm, lambda *inputs, call, output, instance: AsmCall(*call).outputs[output]),
-    "toolkit_check": (_check, lambda ok, message: torch.bool),
-    "toolkit_only_where": (_only_where, lambda index, mask: torch.int64),
-    "toolkit_int64": (lambda value: f"{_with_its_masks(value)}.to(tl.int64)", lambda value: torch.int64),
-}
+@cache
+def install(asm_type: Any) -> None:
+    """Teach Inductor the operations. Only new names are added, so no other kernel changes.
 
-
-@functools.cache
-def install() -> None:
-    """Teach Inductor the operations. Only new names are added, so no other kernel changes."""
-    for name, (write, dtype) in _OPERATIONS.items():
+    Assembly passes through Inductor as a plain tuple. `asm_type(*call)` has its `inputs`, `outputs` and `statements`.
+    """
+    # name -> (what writes the Triton code, what gives the dtype of the result)
+    operations: dict[str, tuple[Callable[..., Any], Callable[..., torch.dtype]]] = {
+        "toolkit_asm": (partial(_asm, asm_type), lambda *_, call, output, instance: asm_type(*call).outputs[output]),
+        "toolkit_check": (_check, lambda ok, message: torch.bool),
+        "toolkit_only_where": (_only_where, lambda index, mask: torch.int64),
+        "toolkit_int64": (lambda value: f"{_with_its_masks(value)}.to(tl.int64)", lambda value: torch.int64),
+    }
+    for name, (write, dtype) in operations.items():
         setattr(DefaultHandler, name, DefaultHandler._call_default(name))
         setattr(TritonOverrides, name, staticmethod(write))
         setattr(DtypePropagationOpsHandler, name, staticmethod(dtype))

@@ -1,0 +1,77 @@
+"""Getting the toolkit's errors out of Dynamo and Inductor, which would wrap them in pages of debugging advice."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.exc import ShortenTraceback, Unsupported
+
+from toolkit._seam.dynamo import frames
+from toolkit.errors import ToolkitError
+
+
+class CompileError(ToolkitError, ShortenTraceback):
+    """A toolkit error during compilation. Its second base makes Inductor and Dynamo pass it on unwrapped."""
+
+    def __init__(self, message: str) -> None:
+        ShortenTraceback.__init__(self, message, first_useful_frame=None)
+        self._message = message
+
+    def __str__(self) -> str:
+        return self._message  # FX and Dynamo append a graph dump and debugging advice to `args`
+
+    def remove_dynamo_frames(self) -> Any:
+        return self.with_traceback(None)
+
+    def __reduce__(self) -> Any:
+        return ToolkitError, (self._message,)
+
+
+class TraceError(ToolkitError, Unsupported):
+    """A toolkit error while Dynamo traces. Dynamo breaks the graph, so that the eager op raises the error itself."""
+
+    def __reduce__(self) -> Any:
+        return ToolkitError, self.args
+
+
+def breaking_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the toolkit errors that it raises while Dynamo traces turned into graph breaks."""
+
+    def wrapper(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except ToolkitError as error:
+            if not frames.dynamo_is_tracing():
+                raise
+            message = str(error)
+        raise TraceError(message)
+
+    return wrapper
+
+
+class _RaisesWhenFormatted(Exception):
+    """Inductor formats whatever a lowering raises, to wrap it in a dump of its arguments. That raises ours instead."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message, self.escaped = message, False
+
+    def __str__(self) -> str:
+        if self.escaped:
+            return self.message
+        self.escaped = True
+        raise CompileError(self.message) from None
+
+
+def with_short_errors(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """`lower`, with its toolkit errors reaching the caller of the compiled function as they are."""
+
+    @functools.wraps(lower)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return lower(*args, **kwargs)
+        except ToolkitError as error:
+            message = str(error)
+        raise _RaisesWhenFormatted(message)
+
+    return wrapper
