@@ -1,5 +1,6 @@
 """The gradient of an index that can be inverted is a gather, and equals what autograd scatters."""
 
+import functools
 import random
 
 import pytest
@@ -178,11 +179,18 @@ def interleaved_by_pairs(x, cos, sin):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("rope", [halves, halves_by_masks, halves_by_pairs, interleaved, interleaved_by_pairs])
-def test_the_backward_of_rope_is_one_launch(rope, dynamic):
-    x, cos, sin = (torch.empty(s, dtype=torch.bfloat16, device="meta") for s in [(32, 512, 128), (512, 64), (512, 64)])
-    compilation = tk.inspect(
-        tk.define(rope), x.requires_grad_(), cos, sin, target="h100", backward=True, dynamic=dynamic
-    )
-    assert [(kernel.kind, kernel.atomic_adds) for kernel in compilation.kernels] == [("pointwise", 0)] * 2
+def test_the_backward_of_rope_is_one_launch(dynamic):
+    ropes = [*map(tk.define, [halves, halves_by_masks, halves_by_pairs, interleaved, interleaved_by_pairs])]
+    meta = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    # Each has inputs and a batch size of its own, so that no two fuse.
+    args = [(meta(32 + k, 512, 128).requires_grad_(), meta(512, 64), meta(512, 64)) for k in range(len(ropes))]
+
+    def model(args):
+        return [rope(*each) for rope, each in zip(ropes, args, strict=True)]
+
+    compilation = tk.inspect(model, args, target="h100", backward=True, dynamic=dynamic)
+    for kernel in compilation.kernels:
+        assert (kernel.kind, kernel.atomic_adds) == ("pointwise", 0)
+        assert len({origin.op for origin in kernel.origins if "toolkit" in origin.op}) == 1
+    assert sum(len(kernel.launches) for kernel in compilation.kernels) == 2 * len(ropes)
     assert not compilation.extern_calls

@@ -25,7 +25,7 @@ def _random(*shape: int) -> torch.Tensor:
 
 
 @functools.cache
-def rivals() -> dict[str, Any]:
+def baselines() -> dict[str, Any]:
     """Custom ops as stock PyTorch has them: opaque to Inductor, or with a lowering written by hand."""
     schema = "(Tensor values, Tensor offsets, int max_len) -> Tensor"
     found = {}
@@ -89,15 +89,17 @@ def jagged_inputs() -> tuple[torch.Tensor, ...]:
 
 def compare_jagged(then: str) -> Any:
     """`jagged_program` on ATen's kernel, on the library's op, and on the lowering written by hand."""
-    pads = {"stock": rivals()["opaque"], "toolkit": library.jagged_to_padded_dense, "by hand": rivals()["by_hand"]}
+    pads = {
+        "stock": baselines()["opaque"],
+        "toolkit": library.jagged_to_padded_dense,
+        "by hand": baselines()["by_hand"],
+    }
     return _compare({name: jagged_program(then, pad) for name, pad in pads.items()}, *jagged_inputs())
 
 
 def _jagged(then: str) -> Figures:
-    result, program = (
-        compare_jagged(then),
-        torch.compile(jagged_program(then, library.jagged_to_padded_dense), dynamic=False),
-    )
+    result = compare_jagged(then)
+    program = torch.compile(jagged_program(then, library.jagged_to_padded_dense), dynamic=False)
     inputs = jagged_inputs()
     program(*inputs)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -118,7 +120,7 @@ def gelu_program(tanh: Callable[..., Any]) -> Callable[..., Any]:
 
 def compare_gelu() -> Any:
     """`gelu_program` on (16384, 4096) bfloat16."""
-    forms = {"stock": torch.tanh, "toolkit": library.tanh_approx, "by hand": rivals()["tanh"]}
+    forms = {"stock": torch.tanh, "toolkit": library.tanh_approx, "by hand": baselines()["tanh"]}
     return _compare({name: gelu_program(tanh) for name, tanh in forms.items()}, _random(16384, 4096), _random(4096))
 
 

@@ -1,5 +1,6 @@
 """Reading inline assembly: its operands, its constraints, and the types that its instructions give the operands."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -50,12 +51,8 @@ def normalised(asm: str, amd: bool) -> str:
 
 
 def _is_one_block(text: str) -> bool:
-    depth = 0
-    for position, character in enumerate(text):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return position == len(text) - 1
-    return False
+    *inside, last = itertools.accumulate((character == "{") - (character == "}") for character in text)
+    return all(inside) and last == 0
 
 
 def operand_count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""The gradient of `clamp`. What it is at a bound differs between versions of torch, so the running one is asked."""
+"""The gradient of `clamp`. What it is at a bound differs between versions of torch, so it is measured on import."""
 
 import functools
 import operator
@@ -20,7 +20,7 @@ def _slope_at_bound(is_tensor: bool) -> float:
         return (grads[0] if is_tensor else grads).item()
 
 
-# Asked on import, since autograd is switched off inside an op.
+# Measured on import, since autograd is switched off inside an op.
 _PASSES_AT_NUMBER = _slope_at_bound(is_tensor=False) == 1
 _SHARES_WITH_TENSOR = _slope_at_bound(is_tensor=True) == 0.5
 

@@ -31,6 +31,7 @@ class Example(NamedTuple):
     types: Sequence[Any]
     default_dtype: torch.dtype
     fingerprint: str
+    outputs: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +85,8 @@ class Definition:
 
     def _tried(self, types: Sequence[Any]) -> Example | None:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(DefinitionError):
-            return Example(types, torch.get_default_dtype(), fingerprint(self.trace(types)))
+            program = self.trace(types)
+            return Example(types, torch.get_default_dtype(), fingerprint(program), len(program.outputs))
         return None
 
     @cached_property
@@ -124,14 +126,12 @@ class Definition:
         """How many outputs there are, or None if that cannot be told or depends on a flag."""
         if self.example is None:
             return None
-        example, counts = self.example.types, set()
-        flips: list[tuple[int, bool | None]] = []
-        flips += [(k, not example[k]) for k, p in enumerate(self.parameters) if p.type.startswith("bool")]
+        types = self.example.types
+        flips: list[tuple[int, bool | None]]
+        flips = [(k, not types[k]) for k, p in enumerate(self.parameters) if p.type.startswith("bool")]
         flips += [(k, None) for k, p in enumerate(self.parameters) if p.type.endswith("?")]
-        with contextlib.redirect_stdout(io.StringIO()):
-            for position, value in [(0, example[0]), *flips]:
-                with contextlib.suppress(DefinitionError):
-                    counts.add(len(self.trace([*example[:position], value, *example[position + 1 :]]).outputs))
+        others = [self._tried([*types[:position], value, *types[position + 1 :]]) for position, value in flips]
+        counts = {each.outputs for each in (self.example, *others) if each is not None}
         return counts.pop() if len(counts) == 1 else None
 
     def recipe(self, outputs: int | None) -> Recipe:

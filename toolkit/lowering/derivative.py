@@ -128,9 +128,8 @@ def _transposed(read: Expr, grad: Value, axes: Sequence[Expr]) -> Tensor:
         return gather
     used = frozenset().union(*(each.free for each in read.args))
     grad = loops.reduced("sum", [axis for axis in axes if axis not in used], grad)
-    return loops.scattered(
-        array.shape, [axis for axis in axes if axis in used], Value(mask), [*map(Value, indices)], grad
-    )
+    kept = [axis for axis in axes if axis in used]
+    return loops.scattered(array.shape, kept, Value(mask), [*map(Value, indices)], grad)
 
 
 def _element_of(dense: Tensor, indices: Sequence[Expr], at: Sequence[Value], shape: ir.Shape) -> Value:
@@ -179,11 +178,7 @@ def _scan_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
     sources = [mapped(array.axes, Value(expr)) for expr in array.exprs]
 
     def pulled_back(cotangents: Sequence[Any], slots: Sequence[Expr], before: Value, at: Value) -> list[Value]:
-        seeds = [
-            (combiner.results[k], cotangent)
-            for k, cotangent in zip(floats, cotangents, strict=True)
-            if cotangent is not None
-        ]
+        seeds = [(combiner.results[k], each) for k, each in zip(floats, cotangents, strict=True) if each is not None]
         found = backpropagate(seeds, (*combiner.earlier, *combiner.later), lambda expr: expr in slots)
         point = {slot: load(array, [*outer, before], k).expr for k, slot in enumerate(combiner.earlier)}
         point |= {slot: source[(*outer, at)].expr for slot, source in zip(combiner.later, sources, strict=True)}

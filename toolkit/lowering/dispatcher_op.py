@@ -9,7 +9,8 @@ import torch
 
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, schemas, sizes
-from toolkit._seam.inductor.lowering.short_errors import breaking_the_graph
+from toolkit._seam.inductor.lowering.short_errors import TraceError
+from toolkit.errors import ToolkitError
 from toolkit.lowering import batching, derivative, eager, emit, nodes, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError, Line
 from toolkit.lowering.fingerprint import fingerprint
@@ -47,9 +48,9 @@ class DispatcherOp:
         _LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.toolkit, name).default
         _LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, breaking_the_graph(self._fake), lib=_LIBRARY)
+        torch.library.register_fake(self.overload, _breaking_the_graph(self._fake), lib=_LIBRARY)
         torch.library.register_vmap(self.overload, untraced(self._vmap), lib=_LIBRARY)
-        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, breaking_the_graph(self._jvp))
+        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, _breaking_the_graph(self._jvp))
         _LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
         loops.register(self.overload, self._lower)
         if torch.distributed.is_available():
@@ -89,10 +90,6 @@ class DispatcherOp:
             self.last_types = types
         return program, device
 
-    def _check_assembly(self, program: Program, device: torch.device | None) -> None:
-        for expr in program.assembly:
-            ptxas.check(self.recipe.name, expr.data.call, device)
-
     def program_for(self, args: Sequence[Any]) -> Program:
         """The program for these real or fake arguments."""
         return self._program(types_of(args), {arg.device for arg in args if isinstance(arg, torch.Tensor)})[0]
@@ -106,7 +103,7 @@ class DispatcherOp:
 
     def _eager(self, *args: Any) -> Any:
         program, outputs = self._prepare(complete := self._complete(args))
-        self._check_assembly(program, outputs[0].device)
+        ptxas.check(program, outputs[0].device)
         for output, result in zip(outputs, eager.run(program, complete, outputs[0].device), strict=True):
             output.copy_(result)
         return self._pack(outputs)
@@ -122,7 +119,7 @@ class DispatcherOp:
         cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
         program, outputs = self._prepare(self._complete(args))
-        self._check_assembly(program, None)  # the lowering checks it for the GPU, as an error there is no graph break
+        ptxas.check(program, None)  # the lowering checks it for the GPU, as an error there is no graph break
         return self._pack(outputs)
 
     def _lower(self, *args: Any) -> Any:
@@ -133,7 +130,7 @@ class DispatcherOp:
         described = [loops.describe(arg) for arg in complete]
         types = [TensorType(*d[:2]) if d else sizes.from_sympy(arg) for arg, d in zip(complete, described, strict=True)]
         program, device = self._program(types, {each[2] for each in described if each})
-        self._check_assembly(program, device)
+        ptxas.check(program, device)
         if (outputs := emit.lower(program, complete, device, loops.writes_triton(device))) is not None:
             return self._pack(outputs)
         if loops.writes_cpp_wrapper() and nodes.has_special_text(complete):
@@ -243,6 +240,21 @@ def op_for(recipe: Recipe) -> DispatcherOp:
     return _OPS[recipe.symbol]
 
 
+def _breaking_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the toolkit errors that it raises while Dynamo traces turned into graph breaks."""
+
+    def wrapper(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except ToolkitError as error:
+            if not frames.dynamo_is_tracing():
+                raise
+            message = str(error)
+        raise TraceError(message)
+
+    return wrapper
+
+
 def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:
     """What a graph's calls of our ops trace to, for its cache keys. None if that is not all that they compile to."""
     found = []
@@ -264,7 +276,7 @@ def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:
 
 def _example_arguments(node: torch.fx.Node, key: str, parameters: Sequence[Parameter]) -> list[Any]:
     """A call's arguments as the dispatcher would pass them to the fake."""
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta[key])
-    args = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in parameters[len(args) :])]
+    given: Any = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta[key])
+    args = [*given[0], *(given[1].get(p.name, p.default) for p in parameters[len(node.args) :])]
     pairs = zip(parameters, args, strict=True)
     return [float(arg) if p.type.startswith("float") and arg is not None else arg for p, arg in pairs]

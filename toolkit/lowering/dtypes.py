@@ -18,7 +18,7 @@ CAST_METHODS |= {"int": torch.int32, "long": torch.int64, "bool": torch.bool}
 
 
 class Strength(IntEnum):
-    """How much say an operand has in promotion. A weaker one counts only if it is of a higher category."""
+    """An operand's priority in promotion. A weaker one counts only if it is of a higher category."""
 
     NUMBER = 0
     ZERO_DIM = 1

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import cloudpickle
 import torch
 
 from toolkit._seam.dynamo import frames
@@ -126,16 +127,12 @@ class Op(dispatch.Handle):
     def __reduce__(self) -> Any:
         if getattr(sys.modules.get(self.__module__), self.name, None) is self and self.__module__ != "__main__":
             return self.name
-        import cloudpickle
-
         old = self._definition
         parts = (old.name, old.is_pointwise, old.parameters, old.snapshot.value, old.line)
         return _rebuilt, (cloudpickle.dumps((parts, self._outputs, self.reference, self.tolerance, self._hint)),)
 
 
 def _rebuilt(state: bytes) -> Op:
-    import cloudpickle
-
     (name, is_pointwise, parameters, value, line), *rest = cloudpickle.loads(state)
     return Op(Definition(name, is_pointwise, parameters, Snapshot(value), line), *rest)
 

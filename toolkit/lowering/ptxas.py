@@ -13,13 +13,19 @@ from toolkit._seam.triton import assembler
 from toolkit.lowering import asm_text, dtypes
 from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.ir import Program
 
 # Where no GPU is named, the text has to suit only one of these.
 _ANY_GPU = (90, 100, 120, 80)
 
 
-def check(op: str, call: AsmCall, device: torch.device | None) -> None:
-    """Raise unless the GPU of `device` can run the assembly. For a CPU or no device, any GPU will do."""
+def check(program: Program, device: torch.device | None) -> None:
+    """Raise unless the GPU of `device` can run the program's assembly. For a CPU or no device, any GPU will do."""
+    for expr in program.assembly:
+        _check(program.name, expr.data.call, device)
+
+
+def _check(op: str, call: AsmCall, device: torch.device | None) -> None:
     gpu = assembler.architecture(device) if device is not None and device.type == "cuda" else None
     amd = asm_text.is_amd(call.text, call.constraints)
     if gpu is not None and amd != isinstance(gpu, str):
@@ -59,6 +65,5 @@ def rejection(call: AsmCall, capability: int) -> str | None:
     reasons = dict.fromkeys(reason.replace("%operand", "$") for line, reason in errors if line == errors[0][0])
     at = int(errors[0][0]) - len(head) - 1
     hint = " Is a ; or a } missing?" if at >= len(statements) else ""
-    return (
-        f"{'; '.join(list(reasons)[:3])}.{hint}\n  in: {statements[max(min(at, len(statements) - 1), 0)].strip():.200}"
-    )
+    statement = statements[max(min(at, len(statements) - 1), 0)].strip()
+    return f"{'; '.join(list(reasons)[:3])}.{hint}\n  in: {statement:.200}"

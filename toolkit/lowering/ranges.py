@@ -28,9 +28,8 @@ class Formulas:
         self._last = {s: sympy.sympify(axis.data) - 1 for s, axis in zip(self.symbols, array.axes, strict=True)}
         self._known: dict[Expr, sympy.Expr] = dict(zip(array.axes, self.symbols, strict=True))
         # Inductor evaluates an element many times over, and each proof is slow.
-        vars(self).update(
-            {name: functools.cache(getattr(self, name)) for name in ("_in_range", "is_covered", "is_small")}
-        )
+        for name in ("_in_range", "is_covered", "is_small"):
+            setattr(self, name, functools.cache(getattr(self, name)))
         for expr in ir.walk(array.exprs):
             if expr not in self._known and expr.dtype == torch.int64 and (formula := self._derive(expr)) is not None:
                 self._known[expr] = formula

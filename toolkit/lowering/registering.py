@@ -1,10 +1,11 @@
 """`tk.register`: a lowering in Inductor's own IR, for an op that exists already."""
 
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _current: dict[Any, "Registration"] = {}
 _undo: dict[Any, ExitStack] = {}
 
 
-class Registration:
+class Registration(AbstractContextManager["Registration"]):
     """A lowering that is in force until `.remove()`, or the end of a `with` block. Calling it calls the function."""
 
     def __init__(self, overloads: list[Any], function: Callable[..., Any]) -> None:
@@ -43,11 +44,10 @@ class Registration:
         line = first_line(self.function)
         start = line if line and is_users(line.file) else None
 
+        @functools.wraps(self.function, updated=())
         def lower(*args: Any, **kwargs: Any) -> Any:
             return with_placed_errors(f"The lowering of {overload}", lambda: self._lower(overload, args, kwargs), start)
 
-        lower.__module__, lower.__qualname__ = self.function.__module__, getattr(self.function, "__qualname__", "lower")
-        lower.__name__ = lower.__qualname__.rpartition(".")[2]
         return lower
 
     def _lower(self, overload: Any, args: Any, kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ class Registration:
             args, kwargs = full_args, full_kwargs
         with result_checks.truth_of_values(_refuse_branch):
             result = self.function(*args, **kwargs)
-            _check_result(leaves(result), result_checks.promised(overload, args, kwargs))
+            _check_result(leaves(result), leaves(_promised(overload, args, kwargs)))
         return result
 
     @property
@@ -73,9 +73,6 @@ class Registration:
                 del _current[overload]
                 _undo.pop(overload).close()
                 _forget_compiled(overload, is_decomposed=False)
-
-    def __enter__(self) -> "Registration":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.remove()
@@ -92,6 +89,14 @@ def _refuse_branch(value: Any) -> bool:
             "ops.minimum for max and min, and ops.logical_and for `and`."
         )
     return True
+
+
+def _promised(overload: Any, args: Any, kwargs: Any) -> Any:
+    """The fake's outputs for the call being lowered."""
+    node = loops.current_node()
+    if node is not None and node.target is overload and "val" in node.meta and not loops.is_inlined():
+        return node.meta["val"]
+    return result_checks.fake_outputs(overload, args, kwargs)
 
 
 def _check_result(outputs: list[Any], fakes: list[Any]) -> None:

@@ -183,18 +183,16 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def broadcast_element(tensor: Tensor, index: Sequence[Value]) -> Value:
-    """The element of `tensor` at `index` of the shape that it is broadcast to."""
-    own = index[len(index) - tensor.ndim :]
-    return tensor[tuple(0 if guard_or_false(size == 1) else i for i, size in zip(own, tensor.shape, strict=True))]
-
-
 def elementwise(function: Callable[..., Any], args: Sequence[Any], always: bool = False) -> Any:
     """Apply a function of elements. If tensors are among `args`, or `always`, it is mapped over their broadcast."""
     shape = broadcast_shapes([arg.shape for arg in args if isinstance(arg, Tensor)])
 
+    def at(tensor: Tensor, index: Sequence[Value]) -> Value:
+        own = index[len(index) - tensor.ndim :]
+        return tensor[tuple(0 if guard_or_false(size == 1) else i for i, size in zip(own, tensor.shape, strict=True))]
+
     def element(*index: Value) -> Any:
-        return function(*(broadcast_element(arg, index) if isinstance(arg, Tensor) else arg for arg in args))
+        return function(*(at(arg, index) if isinstance(arg, Tensor) else arg for arg in args))
 
     return compute(shape, element) if shape or always else element()
 

@@ -1,4 +1,4 @@
-"""Two of the library's ops, written by hand in Inductor's IR. They are the rivals in the benchmark."""
+"""Two of the library's ops, written by hand in Inductor's IR. The benchmark compares the library with them."""
 
 from functools import partial
 from typing import Any

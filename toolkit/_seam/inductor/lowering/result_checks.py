@@ -9,18 +9,15 @@ import torch
 from torch._inductor import ir
 from torch._inductor.ops_handler import DefaultHandler
 from torch._inductor.virtualized import OpsValue, V
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from toolkit._seam.inductor.lowering import loops, sizes
 
 _GIVE_BOOL = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "signbit", "toolkit_check"}
 
 
-def promised(overload: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The fake's outputs for the call being lowered."""
-    node = V.graph.current_node
-    if node is not None and node.target is overload and "val" in node.meta and not loops.is_inlined():
-        return tree_leaves(node.meta["val"])
+def fake_outputs(overload: Any, args: Any, kwargs: Any) -> Any:
+    """What the op's fake gives for a lowering's arguments."""
 
     def as_fake(arg: Any) -> Any:
         if (described := loops.describe(arg)) is None:
@@ -29,7 +26,7 @@ def promised(overload: Any, args: Any, kwargs: Any) -> list[Any]:
 
     with V.fake_mode:
         fake_args, fake_kwargs = tree_map(as_fake, (args, kwargs))
-        return tree_leaves(overload(*fake_args, **fake_kwargs))
+        return overload(*fake_args, **fake_kwargs)
 
 
 def is_tensor(output: Any) -> bool:

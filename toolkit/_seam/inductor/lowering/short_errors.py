@@ -6,7 +6,6 @@ from typing import Any
 
 from torch._dynamo.exc import ShortenTraceback, Unsupported
 
-from toolkit._seam.dynamo import frames
 from toolkit.errors import ToolkitError
 
 
@@ -32,21 +31,6 @@ class TraceError(ToolkitError, Unsupported):
 
     def __reduce__(self) -> Any:
         return ToolkitError, self.args
-
-
-def breaking_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with the toolkit errors that it raises while Dynamo traces turned into graph breaks."""
-
-    def wrapper(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except ToolkitError as error:
-            if not frames.dynamo_is_tracing():
-                raise
-            message = str(error)
-        raise TraceError(message)
-
-    return wrapper
 
 
 class _RaisesWhenFormatted(Exception):
