@@ -1,5 +1,7 @@
 """Lowerings in Inductor's own IR, for ops that exist already."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,20 @@ def test_l4_the_latest_lowering_is_used_and_others_are_left_alone():
     assert model(X)[0] == 2
     with torch.compiler.set_stance("fail_on_recompile"):
         unrelated(X)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("collected", ["before", "after"])
+def test_a_custom_op_that_is_defined_again_takes_the_lowering(collected):
+    earlier = [custom_op(f"again_{collected}")]
+    op = custom_op(f"again_{collected}")
+    if collected == "before":
+        earlier.clear()
+        gc.collect()
+    with tk.register(op, times(3)):
+        earlier.clear()
+        gc.collect()
+        assert torch.compile(lambda x: op(x))(X)[0] == 3
 
 
 @pytest.mark.contract

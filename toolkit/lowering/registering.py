@@ -78,7 +78,8 @@ class Registration(AbstractContextManager["Registration"]):
         self.remove()
 
     def __repr__(self) -> str:
-        return f"<lowering of {', '.join(map(str, self.overloads))}{'' if self.active else ', no longer in force'}>"
+        names = ", ".join(dict.fromkeys(map(str, self.overloads)))
+        return f"<lowering of {names}{'' if self.active else ', no longer in force'}>"
 
 
 def _refuse_branch(value: Any) -> bool:
@@ -172,6 +173,8 @@ def register(op: Any, function: Callable[..., Any] | None = None) -> Any:
             f"tk.register takes an op, such as torch.ops.aten.{name if name.isidentifier() else 'tanh'} or a "
             f"custom_op, not {op!r:.60}. To swap a Python function in a model, use tk.substitute."
         )
+    if "." in schemas.op_name(op):  # it is not ATen's, so it may have been defined before
+        schemas.keep_overload_objects()
     overloads = schemas.overloads(op)
     reachable = [overload for overload in overloads if overrides.why_unreachable(overload) is None]
     if not reachable:

@@ -1,5 +1,6 @@
 """What the dispatcher knows of an op: its name, its overloads and their schemas."""
 
+import gc
 import inspect
 from typing import Any
 
@@ -48,10 +49,19 @@ def gives_new_tensor(name: str) -> bool:
 
 def overloads(op: Any) -> list[Any]:
     """The overloads that an op stands for. A packet's out= variants are left out."""
-    if not isinstance(op, torch._ops.OpOverloadPacket):
-        return [op._opoverload if isinstance(op, CustomOpDef) else op]
+    if isinstance(op, CustomOpDef):  # the two differ once an earlier op of its name has been collected
+        return list(dict.fromkeys([op._opoverload, torch._library.utils.lookup_op(op._qualname)]))
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
     every = [getattr(op, name) for name in op.overloads()]
     return [each for each in every if torch._C._dispatch_has_kernel(each.name()) and not _has_out(each._schema)]
+
+
+def keep_overload_objects() -> None:
+    """When a replaced custom op is collected, `torch.ops` makes a new object for its successor, with no lowering."""
+    for each in gc.get_objects():
+        if type(each) is torch.library.Library and each.m is None:  # it was destroyed, and its finalizer is yet to run
+            each._op_defs.clear()
 
 
 def with_defaults(overload: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
