@@ -9,10 +9,9 @@ import torch
 
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, schemas, sizes
-from toolkit._seam.inductor.lowering.short_errors import TraceError
-from toolkit.errors import ToolkitError
+from toolkit._seam.inductor.lowering.short_errors import LoweringError, TraceError
 from toolkit.lowering import batching, derivative, eager, emit, nodes, ptxas, tracing
-from toolkit.lowering.errors import DefinitionError, Line
+from toolkit.lowering.errors import DefinitionError, Line, raising_as
 from toolkit.lowering.fingerprint import fingerprint
 from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.signature import Parameter, TensorType, schema, types_of
@@ -45,14 +44,15 @@ class DispatcherOp:
         self.last_types: Sequence[Any] | None = None
         self._traced = functools.lru_cache(64)(lambda key: self.recipe.trace(key[0]))
         name, untraced = recipe.symbol, torch.compiler.disable
+        fake, jvp = (raising_as(TraceError, each, frames.dynamo_is_tracing) for each in (self._fake, self._jvp))
         _LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.toolkit, name).default
         _LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, _breaking_the_graph(self._fake), lib=_LIBRARY)
+        torch.library.register_fake(self.overload, fake, lib=_LIBRARY)
         torch.library.register_vmap(self.overload, untraced(self._vmap), lib=_LIBRARY)
-        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, _breaking_the_graph(self._jvp))
+        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, jvp)
         _LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
-        loops.register(self.overload, self._lower)
+        loops.register(self.overload, raising_as(LoweringError, self._lower))
         if torch.distributed.is_available():
             from torch.distributed.tensor import DTensor
 
@@ -238,21 +238,6 @@ def op_for(recipe: Recipe) -> DispatcherOp:
     if recipe.symbol not in _OPS:
         _OPS[recipe.symbol] = DispatcherOp(recipe)
     return _OPS[recipe.symbol]
-
-
-def _breaking_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with the toolkit errors that it raises while Dynamo traces turned into graph breaks."""
-
-    def wrapper(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except ToolkitError as error:
-            if not frames.dynamo_is_tracing():
-                raise
-            message = str(error)
-        raise TraceError(message)
-
-    return wrapper
 
 
 def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:

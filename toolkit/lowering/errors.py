@@ -1,5 +1,6 @@
 """Errors about an op, each placed at the line of the user's definition that caused it."""
 
+import functools
 import inspect
 import linecache
 import os
@@ -80,3 +81,19 @@ def with_placed_errors(op: str, run: Callable[[], Any], start: Line | None = Non
         reason = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {error!s:.300}"
         message = placed(op, raising_line(error) or start, reason)
     raise DefinitionError(message)
+
+
+def raising_as(kind: type[Exception], function: Callable[..., Any], when: Callable[[], bool] = lambda: True) -> Any:
+    """`function`, with its toolkit errors raised as a `kind` that the compiler passes on unwrapped."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except ToolkitError as error:
+            if not when():
+                raise
+            message = str(error)
+        raise kind(message)
+
+    return wrapper

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from toolkit._seam.dynamo import eviction, frames
 from toolkit._seam.inductor.lowering import cache_keys, loops, overrides, result_checks, schemas
+from toolkit._seam.inductor.lowering.short_errors import LoweringError
 from toolkit._seam.tensors import leaves
-from toolkit.lowering.errors import DefinitionError, first_line, is_users, with_placed_errors
+from toolkit.lowering.errors import DefinitionError, first_line, is_users, raising_as, with_placed_errors
 from toolkit.lowering.spellings import TORCH_MODULES
 
 # By overload: the registration in force, and what gives the op back to Inductor.
@@ -48,7 +49,7 @@ class Registration(AbstractContextManager["Registration"]):
         def lower(*args: Any, **kwargs: Any) -> Any:
             return with_placed_errors(f"The lowering of {overload}", lambda: self._lower(overload, args, kwargs), start)
 
-        return lower
+        return raising_as(LoweringError, lower)
 
     def _lower(self, overload: Any, args: Any, kwargs: Any) -> Any:
         """Pass every argument of the schema, or if the function does not take them all, those of the call."""

@@ -10,7 +10,7 @@ from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
 from torch._inductor.utils import get_current_backend
 from torch._inductor.virtualized import V, ops
 
-from toolkit._seam.inductor.lowering import short_errors, sizes
+from toolkit._seam.inductor.lowering import sizes
 
 __all__ = ["ops"]
 
@@ -20,7 +20,7 @@ Element = Callable[[Sequence[sympy.Expr]], Any]
 
 def register(overload: Any, lower: Callable[..., Any]) -> None:
     """Make `lower` the lowering of an op. It gets its arguments as they are, with no promotion."""
-    lowering.lowerings[overload] = short_errors.with_short_errors(lower)
+    lowering.lowerings[overload] = lower
 
 
 def current_node() -> torch.fx.Node | None:

@@ -1,7 +1,5 @@
-"""Getting the toolkit's errors out of Dynamo and Inductor, which would wrap them in pages of debugging advice."""
+"""Errors that get out of Dynamo and Inductor as they are. Others are wrapped in pages of debugging advice."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo.exc import ShortenTraceback, Unsupported
@@ -33,7 +31,7 @@ class TraceError(ToolkitError, Unsupported):
         return ToolkitError, self.args
 
 
-class _RaisesWhenFormatted(Exception):
+class LoweringError(Exception):
     """Inductor formats whatever a lowering raises, to wrap it in a dump of its arguments. That raises ours instead."""
 
     def __init__(self, message: str) -> None:
@@ -45,17 +43,3 @@ class _RaisesWhenFormatted(Exception):
             return self.message
         self.escaped = True
         raise CompileError(self.message) from None
-
-
-def with_short_errors(lower: Callable[..., Any]) -> Callable[..., Any]:
-    """`lower`, with its toolkit errors reaching the caller of the compiled function as they are."""
-
-    @functools.wraps(lower)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return lower(*args, **kwargs)
-        except ToolkitError as error:
-            message = str(error)
-        raise _RaisesWhenFormatted(message)
-
-    return wrapper
