@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from toolkit._seam.dynamo.graphs import hint
+from toolkit._seam.dynamo.fake_tensors import hint
 
 # Each is told, in words, of every guess.
 listeners: list[Callable[[str], None]] = []

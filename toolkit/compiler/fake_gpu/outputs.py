@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from toolkit._seam.dynamo.graphs import hint
+from toolkit._seam.dynamo.fake_tensors import hint
 from toolkit._seam.inductor.watching.names import op_name
 from toolkit._seam.tensors import map_tensors, tensors_in
 from toolkit.compiler.fake_gpu import mirror
