@@ -4,10 +4,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder
 
 import toolkit as tk
+from toolkit._seam.triton.interpreter.builder import ProgramBuilder
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.launching import run_jit
+from toolkit.emulator.operations import OPERATIONS
 from toolkit.errors import ToolkitWarning
 
 pytestmark = pytest.mark.contract
@@ -107,6 +110,29 @@ def test_a_fault_is_named(fault, says):
 def test_a_bad_launch_is_refused(args, options, says):
     with pytest.raises(tk.ToolkitError, match=says):
         tk.emulate(copy, torch.zeros(4), torch.zeros(4), *args, **options)
+
+
+def test_an_operation_that_triton_renames_or_adds_is_noticed():
+    """Triton's own operations misread bf16 and signs, and some use raw addresses. Only these may be inherited."""
+    inherited = """
+        get_program_id get_num_programs make_range reshape trans gather expand_dims broadcast cat split print barrier
+        idiv dot_scaled make_block_ptr advance tensor_pointer_load tensor_pointer_store atomic_load atomic_store
+        atomic_poll load store descriptor_load descriptor_store descriptor_gather descriptor_scatter
+    """
+    theirs = {name for name in vars(InterpreterBuilder) if name.startswith("create_")} - vars(ProgramBuilder).keys()
+    assert "create_fadd" in theirs
+    assert {name.removeprefix("create_") for name in theirs} - OPERATIONS.keys() <= {*inherited.split()}
+
+
+def test_an_integer_that_overflows_its_declared_type_is_refused():
+    @triton.jit
+    def fill(out, n: tl.int8):
+        tl.store(out, n)
+
+    run_jit(fill, (1,), out := torch.zeros(1), -128)
+    assert out.item() == -128
+    with pytest.raises(EmulationError, match="n is 128, which does not fit its type int8"):
+        run_jit(fill, (1,), out, 128)
 
 
 def test_triton_is_left_as_it_was():

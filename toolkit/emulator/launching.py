@@ -74,7 +74,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
     def worker(programs: Iterator[ProgramId]) -> None:
         builder, changes = ProgramBuilder(operations, memory, grid, launch.arch), -1
 
-        def stalled(now: list[Any], before: list[Any]) -> None:
+        def yield_if_spinning(now: list[Any], before: list[Any]) -> None:
             nonlocal changes
             if changes == memory.changes and not tape.catching_up and _same(now, before):
                 tape.abandon()
@@ -83,18 +83,18 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
 
         def walk() -> None:
             _check_arguments(launch)
-            thread.call(launch.function, binding.arguments(launch, thread))
+            stack.call(launch.function, binding.arguments(launch, stack))
 
-        tape = Tape(builder, lambda: thread.place)
-        thread: walker.Thread = walker.Thread(tape, stalled)
-        running[threading.get_ident()] = lambda: (program, tape.replaying_at or thread.place)
+        tape = Tape(builder, lambda: stack.place)
+        stack: walker.CallStack = walker.CallStack(tape, yield_if_spinning)
+        running[threading.get_ident()] = lambda: (program, tape.replaying_at or stack.place)
         with np.errstate(all="ignore"):
             for program in programs:
                 builder.set_grid_idx(*program)
                 try:
                     tape.run(walk)
                 except Exception as error:
-                    raise _located(error, launch, program, tape.replaying_at or thread.place) from None
+                    raise _located(error, launch, program, tape.replaying_at or stack.place) from None
 
     scheduler = Scheduler(grid, worker)
     try:

@@ -153,6 +153,18 @@ def extern_elementwise(symbol: str, arguments: Sequence[Block], dtype: Any) -> B
 
 
 @_operation
+def is_true(condition: Block) -> bool:
+    return bool(condition.data.item())
+
+
+@_operation
+def trip_count(start: Block, stop: Block, step: Block) -> int:
+    if not step.data.item():
+        raise Fault("this loop has a step of 0")
+    return len(range(start.data.item(), stop.data.item(), step.data.item()))
+
+
+@_operation
 def require(condition: Block, problem: str) -> None:
     if not condition.data.all():
         raise Fault(problem)

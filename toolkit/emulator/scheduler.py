@@ -1,4 +1,4 @@
-"""Programs run one after another. One that spins, waiting for another, steps aside until it has been served."""
+"""Programs run one after another. One that spins, waiting for another, is suspended while the others run."""
 
 import threading
 from collections import deque

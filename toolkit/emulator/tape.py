@@ -51,9 +51,9 @@ class Tape:
         setattr(self, name, operation)
         return operation
 
-    def decide(self, function: Callable[..., Any], *handles: Any) -> Any:
+    def decide(self, operation: str, *handles: Any) -> Any:
         """A value that control flow depends on."""
-        return self._perform(function, handles, decision=True)
+        return self._perform(self._builder.operations[operation], handles, decision=True)
 
     @property
     def catching_up(self) -> bool:

@@ -28,10 +28,6 @@ def keep_on_host(tensor: torch.Tensor) -> None:
         vars(tensor.untyped_storage())["toolkit_on_host"] = True
 
 
-def _is_on_host(tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor) and "toolkit_on_host" in vars(tensor.untyped_storage())
-
-
 def trace_as(patches: Patches, device: torch.device) -> None:
     """Only descriptions change. The tensors stay where they are, so guards and graph breaks work as ever."""
 
@@ -44,9 +40,10 @@ def trace_as(patches: Patches, device: torch.device) -> None:
     @patches.around(meta_utils.MetaTensorDescriber, "describe_tensor")
     def describe(original: Any, self: Any, tensor: torch.Tensor, **options: Any) -> Any:
         description = original(self, tensor, **options)
-        if fake_tensor.is_fake(tensor) or _is_on_host(tensor):
+        if fake_tensor.is_fake(tensor):
             return description
-        return dataclasses.replace(description, device=device)
+        on_host = torch._C._has_storage(tensor) and "toolkit_on_host" in vars(tensor.untyped_storage())
+        return description if on_host else dataclasses.replace(description, device=device)
 
 
 def trace_devices_as(patches: Patches, types: set[str], device: torch.device, on_cpu: Callable[[str], None]) -> None:

@@ -1,6 +1,6 @@
 """From a launch as Python writes it to the arguments that the front end takes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.triton import jit
-from toolkit._seam.triton.interpreter.walker import Thread, as_value
+from toolkit._seam.triton.interpreter.walker import CallStack, as_value
 from toolkit.errors import ToolkitError
 
 # Every GPU gives a launch's arguments the same types, and no option of a launch changes an emulated value.
@@ -111,24 +111,23 @@ def tensors(launch: BoundLaunch) -> Iterator[tuple[str, torch.Tensor]]:
         yield from find(name, value)
 
 
-def arguments(launch: BoundLaunch, thread: Thread) -> dict[str, Any]:
+def arguments(launch: BoundLaunch, stack: CallStack) -> dict[str, Any]:
     """The kernel's parameters as the front end's values."""
-    return {name: _convert(name, value, launch.types.get(name), thread) for name, value in launch.values.items()}
+    return {name: _convert(name, value, launch.types.get(name), stack) for name, value in launch.values.items()}
 
 
-def _convert(name: str, value: Any, declared: Any, thread: Thread) -> Any:
+def _convert(name: str, value: Any, declared: Any, stack: CallStack) -> Any:
     if declared == "constexpr" or value is None or isinstance(value, (tl.constexpr, str, tl.dtype, JITFunction)):
         return as_value(value)
     if isinstance(value, tuple):
-        items = [_convert(f"{name}[{i}]", item, None, thread) for i, item in enumerate(value)]
+        items = [_convert(f"{name}[{i}]", item, None, stack) for i, item in enumerate(value)]
         return tl.tuple(items, tl.tuple_type([item.type for item in items], getattr(value, "_fields", None)))
     if isinstance(value, TensorDescriptor):
-        base, shape = (_convert(name, part, None, thread) for part in (value.base, tuple(value.shape)))
+        base, shape = (_convert(name, part, None, stack) for part in (value.base, tuple(value.shape)))
         block = list(map(tl.constexpr, value.block_shape))
-        return thread.semantic.make_tensor_descriptor(base, list(shape), list(value.strides), block, value.padding)
-    parse: Callable[..., Any] = tl.str_to_ty
-    dtype = parse(declared or mangle_type(value), None)
+        return stack.semantic.make_tensor_descriptor(base, list(shape), list(value.strides), block, value.padding)
+    dtype = tl.str_to_ty(declared or mangle_type(value), None)
     if not dtype.is_ptr():
-        return thread.semantic.scalar_constant(value.item() if isinstance(value, torch.Tensor) else value, dtype)
+        return stack.semantic.scalar_constant(value.item() if isinstance(value, torch.Tensor) else value, dtype)
     tensor = value.base if isinstance(value, TensorWrapper) else value
-    return tl.tensor(thread.builder.create_pointer_to(tensor, dtype.element_ty.to_ir(thread.builder), name), dtype)
+    return tl.tensor(stack.builder.create_pointer_to(tensor, dtype.element_ty.to_ir(stack.builder), name), dtype)

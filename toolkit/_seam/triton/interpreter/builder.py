@@ -74,12 +74,6 @@ class ProgramBuilder(InterpreterBuilder):
 
     create_grid_dependency_launch_dependents = create_grid_dependency_wait
 
-    def create_load(self, pointer: Any, *_: Any) -> Any:
-        return self.memory.load(pointer, None, None)
-
-    def create_store(self, pointer: Any, value: Any, *_: Any) -> None:
-        self.memory.store(pointer, value, None)
-
     def create_masked_load(self, pointer: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
         return self.memory.load(pointer, mask, other)
 

@@ -34,15 +34,15 @@ class _Semantic(TritonSemantic):
     max_constancy = max_contiguous
 
 
-class Thread:
+class CallStack:
     """What the functions of one running program share.
 
-    `builder` also has `decide(function, *handles)`, which gives the value that control flow depends on. `stalled` is
-    called with a snapshot of the variables at each turn of a `while` loop, and the snapshot of the turn before.
+    `builder` also has `decide(operation, *handles)`, which gives a value that control flow depends on.
+    `on_iteration` gets the variables after each iteration of a `while` loop, and those after the one before.
     """
 
-    def __init__(self, builder: Any, stalled: Callable[[list[Any], list[Any]], None]) -> None:
-        self.builder, self.semantic, self.stalled = builder, _Semantic(builder), stalled
+    def __init__(self, builder: Any, on_iteration: Callable[[list[Any], list[Any]], None]) -> None:
+        self.builder, self.semantic, self.on_iteration = builder, _Semantic(builder), on_iteration
         self.library = importlib.import_module(f"triton.language.extra.{builder.backend}.libdevice")
         self.place: Place = ()
         self._walkers: dict[int, Walker] = {}
@@ -77,49 +77,39 @@ def _body(source: str) -> list[ast.stmt]:
     return ast.parse(source).body[0].body  # type: ignore[attr-defined]
 
 
-def _truth(condition: Any) -> bool:
-    return bool(condition.data.item())
-
-
-def _turns(start: Any, stop: Any, step: Any) -> int:
-    if not step.data.item():
-        raise Fault("this loop has a step of 0")
-    return len(range(start.data.item(), stop.data.item(), step.data.item()))
-
-
 class Walker(CodeGenerator):
     """Runs the calls of one function."""
 
-    def __init__(self, function: Any, thread: Thread) -> None:
-        settings = {"options": thread.builder.options, "codegen_fns": {}, "is_gluon": False, "file_name": ""}
-        modules = {"triton.language.extra.libdevice": thread.library}
+    def __init__(self, function: Any, stack: CallStack) -> None:
+        settings = {"options": stack.builder.options, "codegen_fns": {}, "is_gluon": False, "file_name": ""}
+        modules = {"triton.language.extra.libdevice": stack.library}
         scope, name = function.get_capture_scope(), function.__name__
         super().__init__(_context(), None, scope, name, function, module_map=modules, module=object(), **settings)
-        self.thread, self.builder, self.semantic = thread, thread.builder, thread.semantic
+        self.stack, self.builder, self.semantic = stack, stack.builder, stack.semantic
         self.builder.module_map = modules
         self.lscope: dict[str, Any] = {}
         self._callers: Place = ()
 
     def run(self, arguments: dict[str, Any]) -> Any:
         outer = self.lscope, self._callers
-        self.lscope, self._callers, result = arguments, self.thread.place, tl.constexpr(None)
+        self.lscope, self._callers, result = arguments, self.stack.place, tl.constexpr(None)
         try:
             self.visit_compound_statement(_body(self.jit_fn.src))
         except _Return as returned:
             result = returned.args[0]
         except regions.NeedsScalars:
-            self.thread.place = self._callers
+            self.stack.place = self._callers
             raise
         finally:
             callers, (self.lscope, self._callers) = self._callers, outer
-        self.thread.place = callers
+        self.stack.place = callers
         return result
 
     def visit(self, node: Any) -> Any:
         if node is None:
             return None
         if isinstance(node, ast.stmt):
-            self.thread.place = (*self._callers, (self.jit_fn, node))
+            self.stack.place = (*self._callers, (self.jit_fn, node))
         visitor = getattr(self, f"visit_{type(node).__name__}", None) or self.generic_visit
         return visitor(node)
 
@@ -129,7 +119,7 @@ class Walker(CodeGenerator):
     def call_JitFunction(self, fn: Any, args: Any, kwargs: dict[str, Any], caller_context: Any = None) -> Any:
         bound = fn.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return self.thread.call(fn, bound.arguments)
+        return self.stack.call(fn, bound.arguments)
 
     def call_Function(self, node: Any, fn: Any, args: list[Any], kws: dict[str, Any]) -> Any:
         if isinstance(fn, BoundJITMethod) and id(fn.__func__) in regions.BUILTINS:
@@ -152,27 +142,27 @@ class Walker(CodeGenerator):
         value = self.visit(node.value)
         raise _Return(as_value(value if RETURNS_KEEP_CONSTEXPR else decay(value)))
 
-    def _holds(self, condition: Any) -> bool:
+    def _is_true(self, condition: Any) -> bool:
         if not isinstance(condition, tl.tensor):
             return bool(plain(condition))
         if condition.type.is_block() and condition.type.numel != 1:
             raise regions.NeedsScalars("a condition must be a scalar. Use tl.where on blocks")
-        return self.builder.decide(_truth, self.semantic.cast(condition, tl.int1).handle)
+        return self.builder.decide("is_true", self.semantic.cast(condition, tl.int1).handle)
 
     def visit_If(self, node: ast.If) -> None:
-        self.visit_compound_statement(node.body if self._holds(self.visit(node.test)) else node.orelse)
+        self.visit_compound_statement(node.body if self._is_true(self.visit(node.test)) else node.orelse)
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         condition = self.visit(node.test)
-        value = self.visit(node.body if self._holds(condition) else node.orelse)
+        value = self.visit(node.body if self._is_true(condition) else node.orelse)
         return self.semantic.to_tensor(value) if isinstance(condition, tl.tensor) else value
 
-    def _turn(self, body: list[ast.stmt], **counter: Any) -> None:
-        """One turn of a loop. Names that it makes end with it, and those that it carries keep their types."""
-        before, place = self.lscope, self.thread.place
+    def _iterate(self, body: list[ast.stmt], **counter: Any) -> None:
+        """One iteration of a loop. Names that it makes end with it, and those that it carries keep their types."""
+        before, place = self.lscope, self.stack.place
         self.lscope = {**before, **counter}
         self.visit_compound_statement(body)
-        self.thread.place = place
+        self.stack.place = place
         for name in before.keys() - counter.keys():
             old, new = before[name], self.lscope[name]
             if old is not new and isinstance(old, tl.tensor) and old.type != new.type:
@@ -187,7 +177,7 @@ class Walker(CodeGenerator):
         promote = self.semantic.integer_promote_impl
         kind = promote(promote(bounds[0].dtype, bounds[1].dtype), bounds[2].dtype)
         at, end, stride = (self.builder.create_unsplat(self.semantic.cast(bound, kind).handle) for bound in bounds)
-        for _ in range(self.builder.decide(_turns, at, end, stride)):
+        for _ in range(self.builder.decide("trip_count", at, end, stride)):
             yield tl.tensor(at, kind)
             at = self.builder.create_add(at, stride)
 
@@ -202,7 +192,7 @@ class Walker(CodeGenerator):
                 self.visit_compound_statement(node.body)
         else:
             for counter in self._counter(loop.start, loop.end, loop.step):
-                self._turn(node.body, **{node.target.id: counter})
+                self._iterate(node.body, **{node.target.id: counter})
 
     def visit_While(self, node: ast.While) -> None:
         def variables(values: Any) -> Iterator[Any]:
@@ -215,8 +205,8 @@ class Walker(CodeGenerator):
                     yield from (getattr(handle, "data", handle) for handle in handles)
 
         before: list[Any] = []
-        while self._holds(getattr(condition := self.visit(node.test), "condition", condition)):
-            self._turn(node.body)
+        while self._is_true(getattr(condition := self.visit(node.test), "condition", condition)):
+            self._iterate(node.body)
             now = list(variables(self.lscope.values()))
-            self.thread.stalled(now, before)
+            self.stack.on_iteration(now, before)
             before = now
