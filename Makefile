@@ -14,11 +14,14 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Importing torch with no bytecode cache takes four times as long, in every process that a test starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: tour test lab lint refresh contract test-all-torches prerequisites
+.PHONY: tour quick test lab lint refresh contract test-all-torches prerequisites
 .PRECIOUS: .venv-%/.ready
 
 tour: .venv/.ready
 	@$(BIN)/python -m tests.course tour
+
+quick: lint
+	$(BIN)/python $(PYTEST) -m 'quick and not gpu'
 
 test: .venv/.ready
 	$(BIN)/python $(PYTEST)
