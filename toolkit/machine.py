@@ -70,13 +70,13 @@ def _version(package: str) -> str | None:
         return None
 
 
-def current_platform(card: str) -> Platform:
+def current_platform(gpu: str) -> Platform:
     """This process's versions, with the GPU (or processor) that a figure is about."""
     try:
         from triton import __version__ as triton_version  # its distribution has several names
     except ImportError:
         triton_version = "absent"
-    return Platform(card, str(torch.__version__), triton_version)
+    return Platform(gpu, str(torch.__version__), triton_version)
 
 
 def platform_here() -> Platform:
@@ -91,16 +91,16 @@ def mismatch(platform: Platform) -> str:
 
 def target_of(device: torch.device | None = None) -> Target:
     """A GPU of this machine, by default the current one."""
-    card = torch.cuda.get_device_properties(device)
+    gpu = torch.cuda.get_device_properties(device)
     return Target(
-        card.name,
-        card.gcnArchName.split(":")[0] if torch.version.hip else 10 * card.major + card.minor,
-        card.multi_processor_count,
-        card.L2_cache_size,
-        card.total_memory,
-        threads_per_sm=card.max_threads_per_multi_processor,
-        shared_bytes_per_sm=getattr(card, "shared_memory_per_multiprocessor", 0),
-        warp_size=card.warp_size,
+        gpu.name,
+        gpu.gcnArchName.split(":")[0] if torch.version.hip else 10 * gpu.major + gpu.minor,
+        gpu.multi_processor_count,
+        gpu.L2_cache_size,
+        gpu.total_memory,
+        threads_per_sm=gpu.max_threads_per_multi_processor,
+        shared_bytes_per_sm=getattr(gpu, "shared_memory_per_multiprocessor", 0),
+        warp_size=gpu.warp_size,
     )
 
 

@@ -10,7 +10,6 @@ import torch
 
 import toolkit as tk
 from tests.support import on_target
-from toolkit._seam.triton.configs import config_dict
 from toolkit.autotune import session
 from toolkit.autotune.executors import LocalWorkers
 from toolkit.autotune.measure.gpu import Gpu, LaunchTimedOut
@@ -20,6 +19,7 @@ from toolkit.benchmarks.strategies import landscapes
 from toolkit.emulator.launching import run_generated, run_jit
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.timing import Timing
+from toolkit.triton_configs import config_dict
 
 
 @cache

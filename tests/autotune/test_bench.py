@@ -30,7 +30,7 @@ def test_what_cannot_be_timed_is_refused(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cold_l2", [True, False])
-def test_on_a_card_it_counts_bytes_and_says_whether_l2_was_cold(cold_l2):
+def test_on_a_gpu_it_counts_bytes_and_says_whether_l2_was_cold(cold_l2):
     x, row = torch.randn(1024, 256, device="cuda"), torch.randn(256, device="cuda").expand(1024, 256)
     result = tk.bench({"add": torch.add}, x, row, cold_l2=cold_l2)
     assert (

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from toolkit.autotune.select.drift import Drift
+from toolkit.autotune.select.final_comparison import Drift
 from toolkit.compiler.state import SavedState
 from toolkit.numerics.closeness import WHOLE_FUNCTION_DIFFERENCE
 

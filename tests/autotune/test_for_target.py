@@ -69,7 +69,7 @@ def test_an_autotune_list_with_heuristics_pruning_and_constraints(tune):
     assert tuning.trials[["BLOCK", "num_warps"]].values.tolist() == [[64, 2], [128, 1]]
 
 
-def test_a_grid_past_the_cards_limit_is_pruned_with_the_reason(tune):
+def test_a_grid_past_the_gpus_limit_is_pruned_with_the_reason(tune):
     trials = compile_space(
         tune, space={"BLOCK": [1, 2]}, grid=lambda meta: (1, triton.cdiv(65537, meta["BLOCK"]))
     ).trials
@@ -139,7 +139,7 @@ def test_bad_input_is_refused_by_name(tune, settings, message):
         compile_space(tune, **settings)
 
 
-def test_tensors_that_are_not_on_a_card_get_advice_and_no_times():
+def test_tensors_that_are_not_on_a_gpu_get_advice_and_no_times():
     with pytest.raises(tk.ToolkitError, match='With target="h100" it compiles'):
         tk.tune(torch.sin, X)
 

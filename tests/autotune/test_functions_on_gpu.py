@@ -167,7 +167,7 @@ def test_every_tool_takes_a_tuned_function(tune):
     tk.check(fast, x, reference=exact, vary=(), forms=("gpu",)).assert_ok()
 
 
-def test_other_arguments_kernels_and_cards_fall_back_aloud(tune):
+def test_other_arguments_kernels_and_gpus_fall_back_aloud(tune):
     fn, x = (lambda x: x.sin() + 1), normal(5000)
     tuning = tune(fn, x[:1024], trials=3, variants=False)
     assert_as_in_float64(tuning.compiled(x[1:1025]), fn, x[1:1025])

@@ -25,7 +25,7 @@ from toolkit.emulator.launching import run_generated
 from toolkit.kernels import templates
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.kernels.handwritten import HandWrittenKernel, KernelCopy, Pointer
-from toolkit.kernels.pointers import PointerUses, pointer_uses
+from toolkit.kernels.triton_ir import PointerUses, pointer_uses
 from toolkit.records.target import TARGETS
 
 pytestmark = pytest.mark.contract

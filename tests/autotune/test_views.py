@@ -18,7 +18,7 @@ def recorded():
     return landscapes()
 
 
-def test_a_recorded_tuning_names_its_card_wherever_it_shows(recorded):
+def test_a_recorded_tuning_names_its_gpu_wherever_it_shows(recorded):
     tuning = recorded["rms_norm"]
     texts = [repr(tuning), tuning._repr_html_()]
     for kind in ("heatmap", "resources", "progress", "roofline", "speedup"):
@@ -61,7 +61,7 @@ def test_a_sweep_shows_where_the_winner_changes(recorded):
     assert len(sweep.plot().axes[0].lines) == 2 and "3 shapes" in sweep._repr_html_()
 
 
-def test_times_of_different_cards_are_not_drawn_together(recorded):
+def test_times_of_different_gpus_are_not_drawn_together(recorded):
     tuning = recorded["rms_norm"]
     elsewhere = Tuning(replace(tuning.record, platform=replace(tuning.record.platform, card="NVIDIA L4")))
     with pytest.raises(tk.ToolkitError, match="different GPUs"):

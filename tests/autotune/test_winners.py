@@ -52,7 +52,7 @@ def test_a_tuning_is_compared_with_its_defaults(tmp_path):
 
 
 @pytest.mark.gpu
-def test_on_a_card_inspection_shows_what_was_timed(tune):
+def test_on_a_gpu_inspection_shows_what_was_timed(tune):
     x = torch.randn(2048, 50257, dtype=torch.bfloat16, device="cuda")
     tuning = tune(normaliser, x, trials=2)
     expected, pins = tuning.compiled(x), tuning.compiled.pinned()

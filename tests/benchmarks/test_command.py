@@ -28,7 +28,7 @@ def test_chosen_cases_of_two_calls_merge(tmp_path, capsys):
     assert [row.case for row in tk.load(tmp_path / "all").rows] == ["random", "coordinate"]
 
 
-def test_cards_get_a_table_each_and_a_failed_case_is_in_no_mean():
+def test_gpus_get_a_table_each_and_a_failed_case_is_in_no_mean():
     def row(card, case, ratio, error=""):
         return Row("tuning", case, Platform(card, "2.11", "3.6"), "", {"gain_x": ratio, "tune_s": 1.0}, error)
 

@@ -68,6 +68,8 @@ def test_inspection_waits_for_another_threads_compilation():
         time.sleep(1)
         return graph
 
+    # Torch 2.11 crashes at its next compilation if the process's first one was in a thread that has ended.
+    torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(8))
     other = threading.Thread(target=torch.compile(lambda x: x.cos(), backend=slow), args=[torch.ones(8)])
     other.start()
     inside.wait()

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tests.codegen.support import meta, on_h100
-from toolkit.kernels.pointers import PointerUses, pointer_uses
+from toolkit.kernels.triton_ir import PointerUses, pointer_uses
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 import toolkit as tk
 from tests.autotune.records import as_if_won
 from toolkit.autotune import rewrites
-from toolkit.autotune.rewrites.registry import REWRITES
+from toolkit.autotune.rewrites.kernel import REWRITES
 from toolkit.errors import ToolkitWarning
 
 X = torch.linspace(-3, 3, 1000)

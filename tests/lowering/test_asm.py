@@ -142,7 +142,7 @@ def test_amd_assembly_of_several_lines_compiles():
 
 
 @pytest.mark.gpu
-def test_a_card_runs_the_assembly_and_not_the_reference():
+def test_a_gpu_runs_the_assembly_and_not_the_reference():
     op = asm("neg.f32 $0, $1;", reference=torch.abs)
     for call in (op, torch.compile(op)):
         assert call(F32.cuda())[0] == -1

@@ -138,7 +138,7 @@ torch.compile(pad)(*args).sum().item()
 
 
 @pytest.mark.gpu
-def test_l16_a_card_asserts_by_name():
+def test_l16_a_gpu_asserts_by_name():
     run = subprocess.run([sys.executable, "-c", ON_A_CARD], capture_output=True, text=True, timeout=120)
     assert run.stdout.startswith("16.0") and run.returncode
     assert "jagged_to_padded_dense: the offsets are out of range" in run.stdout + run.stderr

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.rewrites.hard_data import hard_rows
 from tests.rewrites.harness import LOOPED, Case, eager, in_batches, run_on_gpu
-from toolkit.autotune.rewrites.registry import REWRITES
+from toolkit.autotune.rewrites.kernel import REWRITES
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 RTOL = {BF16: 1e-2, F16: 1.5e-3, F32: 4e-5}

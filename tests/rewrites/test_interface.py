@@ -12,7 +12,7 @@ from toolkit._seam.inductor import autotuners
 from toolkit._seam.triton.binaries import output_of
 from toolkit.autotune import rewrites
 from toolkit.autotune.rewrites import Kernel, accesses, index, match, need, symbol, text
-from toolkit.autotune.rewrites.registry import REWRITES
+from toolkit.autotune.rewrites.kernel import REWRITES
 from toolkit.emulator.errors import EmulationError
 from toolkit.emulator.launching import run_generated
 from toolkit.errors import ToolkitError, ToolkitWarning

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.rewrites.harness import LOOPED, Case, eager, in_batches
-from toolkit.autotune.rewrites.registry import REWRITES
+from toolkit.autotune.rewrites.kernel import REWRITES
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INF, NAN = float("inf"), float("nan")

@@ -11,8 +11,8 @@ from torch._inductor import output_code
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime import jit
 
-from toolkit._seam.patching import Patches
 from toolkit._seam.tensors import dense_tensors, leaves
+from toolkit.patching import Patches
 
 
 class _Undo(TorchDispatchMode):

@@ -6,7 +6,7 @@ import os
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,12 +16,10 @@ from toolkit.autotune.measure import clock
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform
 from toolkit.numerics.distances import relative_difference
+from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.timing import Comparison, Contender
 from toolkit.views import timing as views
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Bench(Result[Comparison]):
@@ -30,11 +28,9 @@ class Bench(Result[Comparison]):
     def __getitem__(self, name: str) -> Contender:
         return {contender.name: contender for contender in self.record.contenders}[name]
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> "display.DataFrame":
         """A row a callable."""
-        import pandas as pd
-
-        return pd.DataFrame(views.rows(self.record)).set_index("name")
+        return display.frame(views.rows(self.record)).set_index("name")
 
     def plot(self) -> Any:
         """Bars with their spread, against the bandwidth floor."""

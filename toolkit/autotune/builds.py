@@ -9,7 +9,7 @@ import torch
 
 from toolkit.autotune import applying
 from toolkit.autotune.measure.gpu import Gpu
-from toolkit.autotune.select.drift import Labelled
+from toolkit.autotune.select.final_comparison import Labelled
 from toolkit.autotune.tasks.recording import LaunchedKernel, LaunchRecorder
 from toolkit.compiler.call import Call
 from toolkit.compiler.callables import CompiledFunction
@@ -21,7 +21,7 @@ from toolkit.records.timing import Timing
 from toolkit.records.tuning import TuningRecord
 
 
-class Builder:
+class FunctionBuilder:
     """Compiles one call on a GPU, and runs it from the same state each time. `known` gathers every build's kernels."""
 
     def __init__(self, call: Call, plan: Plan, gpu: Gpu, state: SavedState) -> None:
@@ -63,7 +63,7 @@ class Builder:
 class FunctionBuild:
     """See `final_comparison.Build`."""
 
-    def __init__(self, builder: Builder, compiled: CompiledFunction, recorder: LaunchRecorder) -> None:
+    def __init__(self, builder: FunctionBuilder, compiled: CompiledFunction, recorder: LaunchRecorder) -> None:
         self.compiled, self._builder = compiled, builder
         self.code_shape, self.launches, self.notes = recorder.code_shape, recorder.launches, recorder.notes
         self._defaults = [wrapper.kernels for wrapper in compiled.switch.wrappers]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from toolkit.autotune.executors import Workers
-from toolkit.autotune.jobs import Candidate, Outcome
+from toolkit.autotune.jobs import Launchable, Outcome
 from toolkit.autotune.measure import compiling
 from toolkit.autotune.measure.timers import LocalLink, Timer
 from toolkit.errors import ToolkitError
@@ -60,7 +60,7 @@ def _connect(address: str | None) -> None:
             signal.signal(signal.SIGTERM, on_terminate)
 
 
-def _build(candidate: Candidate, expected: Platform) -> Outcome:
+def _build(candidate: Launchable, expected: Platform) -> Outcome:
     if (here := current_platform(expected.card)) != expected:
         raise ToolkitError(
             f"A Ray node has torch {here.torch} and Triton {here.triton}. Install the same on all nodes."
@@ -133,7 +133,7 @@ class _RayWorkers:
             ray.kill(actor)
         return timers
 
-    def compile(self, candidate: Candidate) -> "Future[Outcome]":
+    def compile(self, candidate: Launchable) -> "Future[Outcome]":
         import ray
 
         result: Future[Outcome] = Future()

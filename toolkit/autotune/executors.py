@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from toolkit.autotune.jobs import Candidate, Outcome
+from toolkit.autotune.jobs import Launchable, Outcome
 from toolkit.autotune.measure import compiling
 from toolkit.autotune.measure.timers import LocalLink, Timer
 from toolkit.errors import ToolkitError
@@ -22,7 +22,7 @@ class Workers(Protocol):
     slots: int
     timers: list[Timer]
 
-    def compile(self, candidate: Candidate) -> "Future[Outcome]": ...
+    def compile(self, candidate: Launchable) -> "Future[Outcome]": ...
 
     def stop_compiling(self) -> None:
         """Drop the compilations under way, so that they do not disturb the last timings."""
@@ -73,7 +73,7 @@ class LocalWorkers:
         self.slots, self.timers = slots, timers
         self._pool = building.BuildPool(slots)
 
-    def compile(self, candidate: Candidate) -> "Future[Outcome]":
+    def compile(self, candidate: Launchable) -> "Future[Outcome]":
         return self._pool.submit(partial(compiling.build, candidate), _failed_build)
 
     def stop_compiling(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from toolkit._seam.triton import driver
 from toolkit.autotune import applying
-from toolkit.autotune.builds import Builder, FunctionBuild
+from toolkit.autotune.builds import FunctionBuild, FunctionBuilder
 from toolkit.autotune.result import Tuning
 from toolkit.autotune.select import final_comparison
 from toolkit.autotune.session import TuningSession, describe_arguments
@@ -55,7 +55,7 @@ def tune_function(call: Call, settings: Settings) -> Tuning:
         session.expect_generated_kernels()
         state = SavedState()
         state.keep(call.tensors)
-        builder = Builder(call, plan, session.gpu, state)
+        builder = FunctionBuilder(call, plan, session.gpu, state)
         try:
             with torch.random.fork_rng([torch.cuda.current_device()]), driver.allocator_restored():
                 rival, builds, notes = _build_code_shapes(builder, settings, axes)
@@ -78,7 +78,7 @@ def tune_function(call: Call, settings: Settings) -> Tuning:
 
 
 def _build_code_shapes(
-    builder: Builder, settings: Settings, axes: Axes
+    builder: FunctionBuilder, settings: Settings, axes: Axes
 ) -> tuple[FunctionBuild, list[FunctionBuild], list[str]]:
     """The default compilation, the builds whose kernels are to be tuned, and notes on what was left out."""
     began = time.monotonic()

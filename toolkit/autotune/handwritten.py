@@ -12,7 +12,7 @@ from toolkit._seam.tensors import tensors_in
 from toolkit._seam.triton import jit
 from toolkit._seam.triton.jit import Decorated
 from toolkit.autotune import jobs, space
-from toolkit.autotune.applying_handwritten import apply, check_names
+from toolkit.autotune.applying import check_names, to_kernel
 from toolkit.autotune.result import Tuning
 from toolkit.autotune.session import TuningSession, describe_arguments
 from toolkit.autotune.settings import Settings
@@ -52,7 +52,7 @@ def tune_kernel(call: Call, settings: Settings) -> Tuning:
             state.restore()
         name = decorated.function.__name__
         record = session.record([task], name=name, subject="kernel", arguments=describe_arguments(tensors))
-    return Tuning(record, partial(apply, record, kernel, settings.grid, kwargs), session.programs)
+    return Tuning(record, partial(to_kernel, record, kernel, settings.grid, kwargs), session.programs)
 
 
 def _bind(decorated: Decorated, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Config]:
@@ -117,7 +117,7 @@ def _task(
     tensors = {name: arguments[name] for name in parameters if isinstance(arguments.get(name), torch.Tensor)}
     pointers = {n: Pointer(t.dtype, t.data_ptr() % 128, t.untyped_storage().nbytes()) for n, t in tensors.items()}
 
-    def candidate(config: Config) -> jobs.Candidate:
+    def candidate(config: Config) -> jobs.Launchable:
         derived: dict[str, Any] = {}
         try:
             for name, rule in decorated.heuristics:
@@ -129,7 +129,7 @@ def _task(
         check_grid((x, y, z))
         if not x * y * z:
             raise Pruned("its grid is empty, so it would do nothing")
-        return jobs.Candidate(
+        return jobs.Launchable(
             HandWrittenKernel(copy, session.target, arguments | derived | pointers, (x, y, z)), config
         )
 

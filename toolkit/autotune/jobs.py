@@ -12,7 +12,7 @@ from toolkit import memory
 from toolkit.records.tuning import DEFAULT, Config, Status
 
 
-class Program(Protocol):
+class CompilableKernel(Protocol):
     """A kernel that can be pickled, compiled with no GPU, and launched."""
 
     def compile(self, config: Config) -> Any: ...
@@ -21,14 +21,14 @@ class Program(Protocol):
 
 
 # What compiles each trial again, by kernel key, variant and the config's identity.
-Programs = dict[tuple[str, str, str], Program]
+TrialKernels = dict[tuple[str, str, str], CompilableKernel]
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Launchable:
     """Something to launch. `files` is its entry in Triton's cache, where another machine compiled it."""
 
-    program: Program
+    program: CompilableKernel
     config: Config
     variant: str = DEFAULT
     approximate: bool = False
@@ -98,7 +98,7 @@ class Job:
     tolerance: float | None = None
     timeout_s: float = 5.0
     reference: bytes | None = None
-    twin: Candidate | None = None
+    twin: Launchable | None = None
     slack: float = 0.0
 
     @property

@@ -9,15 +9,14 @@ from toolkit.autotune.search import replay
 from toolkit.autotune.settings import check_trials
 from toolkit.autotune.space import identity
 from toolkit.errors import ToolkitError
+from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.tuning import Config, Finalist, KernelTuning, Trial, TuningRecord
 from toolkit.views import tuning as views
 from toolkit.views import tuning_plots
 
 if TYPE_CHECKING:
-    import pandas as pd
-
-    from toolkit.autotune.jobs import Programs
+    from toolkit.autotune.jobs import TrialKernels
 
 
 class Tuning(Result[TuningRecord]):
@@ -31,7 +30,7 @@ class Tuning(Result[TuningRecord]):
         self,
         record: TuningRecord,
         compile_winners: Callable[[], Callable[..., Any]] | None = None,
-        programs: "Programs | None" = None,
+        programs: "TrialKernels | None" = None,
     ) -> None:
         super().__init__(record)
         self._compile_winners, self._programs = compile_winners, programs or {}
@@ -41,7 +40,7 @@ class Tuning(Result[TuningRecord]):
         return self.record.kernels
 
     @cached_property
-    def trials(self) -> "pd.DataFrame":
+    def trials(self) -> "display.DataFrame":
         """A row a trial: kernel, variant, the config, status, median_us, resources, and the reason for a failure."""
         return views.trials_frame(self.record)
 
@@ -72,14 +71,14 @@ class Tuning(Result[TuningRecord]):
         >>> fast = tk.load("rms.json").apply(fn)
         """
         from toolkit._seam.triton.jit import is_kernel
-        from toolkit.autotune import applying, applying_handwritten
+        from toolkit.autotune import applying
 
         self._check_timed()
         if self.record.subject == "kernel":
-            return applying_handwritten.apply(self.record, fn)
+            return applying.to_kernel(self.record, fn)
         if is_kernel(fn) or not callable(fn):
             raise ToolkitError(f"This is a tuning of the function {self.record.name:.60}. Apply it to that function.")
-        return applying.apply(self.record, fn, options)
+        return applying.to_function(self.record, fn, options)
 
     def binary(self, kernel: KernelTuning, trial: Trial | Finalist) -> Any:
         """Triton's CompiledKernel for one trial. None if that did not compile, or the tuning was loaded.
@@ -97,11 +96,9 @@ class Tuning(Result[TuningRecord]):
         check_trials(trials, seed)
         return Tuning(replay.replay(self.record, *strategies.lookup(strategy), trials, seed))
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> "display.DataFrame":
         """A row a kernel: its default, its winner and their times."""
-        import pandas as pd
-
-        return pd.DataFrame(views.kernel_rows(self.record, self.record.used))
+        return display.frame(views.kernel_rows(self.record, self.record.used))
 
     def code(self) -> str:
         """The winners as `triton.Config`s to paste."""

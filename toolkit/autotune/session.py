@@ -10,7 +10,7 @@ import torch
 
 from toolkit import machine
 from toolkit.autotune.executors import Workers
-from toolkit.autotune.jobs import Programs
+from toolkit.autotune.jobs import TrialKernels
 from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.search.loop import Ending, Search
 from toolkit.autotune.search.store import Store
@@ -29,7 +29,7 @@ class TuningSession:
         self.target = settings.target or machine.target_of()
         self.platform = machine.current_platform(self.target.name)
         self.ended: Ending = "finished"
-        self.programs: Programs = {}
+        self.programs: TrialKernels = {}
         self._search_s: float | None = None
         self._copy_rate: float | None = None
 

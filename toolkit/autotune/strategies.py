@@ -1,5 +1,6 @@
 """Which configs to try next. A strategy sees indices into a space and times, and nothing of the GPU."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Mapping
@@ -29,13 +30,8 @@ class Exhaustive:
         self.order = list(range(len(space)))
 
     def propose(self, times_us: Times, pending: Collection[int], count: int) -> list[int]:
-        chosen: list[int] = []
-        for index in self.order:
-            if len(chosen) == count:
-                break
-            if index not in times_us and index not in pending:
-                chosen.append(index)
-        return chosen
+        untried = (index for index in self.order if index not in times_us and index not in pending)
+        return list(itertools.islice(untried, count))
 
 
 class Random(Exhaustive):

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.autotune.result import Tuning
 from toolkit.autotune.settings import Settings
 from toolkit.errors import ToolkitError
+from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.tuning import DEFAULT, Config, SweepRecord
 from toolkit.views import sweep as views
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Sweep(Result[SweepRecord]):
@@ -27,11 +25,9 @@ class Sweep(Result[SweepRecord]):
     def __getitem__(self, label: object) -> Tuning:
         return self.tunings[str(label)]
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> "display.DataFrame":
         """A row for each kernel and shape. `changed` marks a winner that measurably beats the previous shape's."""
-        import pandas as pd
-
-        return pd.DataFrame(views.rows(self.record))
+        return display.frame(views.rows(self.record))
 
     def plot(self, kernel: str | None = None) -> Any:
         """Each winner's time on every shape."""

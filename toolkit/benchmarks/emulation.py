@@ -1,6 +1,5 @@
 """How long the emulator and `tk.check` take with no GPU. `cpu_s` counts the child processes too."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +9,12 @@ import torch.nn.functional as F
 
 import toolkit as tk
 from toolkit import ops
+from toolkit.benchmarks.inspection import timed
 from toolkit.library import tanh_approx
 from toolkit.records.benchmark import Figures
 from toolkit.records.target import TARGETS
 
 NEEDS_GPU = False
-
-
-def _timed(work: Callable[[], Any]) -> tuple[Any, Figures]:
-    wall, cpu = time.perf_counter(), sum(os.times()[:4])
-    result = work()
-    return result, {"wall_s": time.perf_counter() - wall, "cpu_s": sum(os.times()[:4]) - cpu}
 
 
 def _million(fn: Callable[..., torch.Tensor], reference: Callable[..., torch.Tensor], dtype: torch.dtype) -> Figures:
@@ -34,12 +28,12 @@ def _million(fn: Callable[..., torch.Tensor], reference: Callable[..., torch.Ten
 
     x, y = torch.randn(2, 1 << 20, generator=torch.Generator().manual_seed(0)).to(dtype)
     tk.emulate(fn, x[:64], y[:64])  # the first call of a process imports Inductor
-    result, figures = _timed(lambda: tk.emulate(fn, x, y))
+    result, wall_s, cpu_s = timed(lambda: tk.emulate(fn, x, y))
     torch.testing.assert_close(result, reference(x.double(), y.double()).to(dtype))
     seconds: list[Any] = []
 
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
-        seconds.append(_timed(lambda: run_generated(kernel, args))[1]["wall_s"])
+        seconds.append(timed(lambda: run_generated(kernel, args))[1])
 
     def run(compiled: Callable[..., Any]) -> list[Any]:
         compiled(x, y)
@@ -47,7 +41,7 @@ def _million(fn: Callable[..., torch.Tensor], reference: Callable[..., torch.Ten
 
     launches = Launches(on_launch, by_hand=lambda launch: None)
     (kernel_s,) = compile(Call(fn, (x, y)), Plan(dynamic=False), FakeGpu(TARGETS["h100"]), [launches], run)
-    return {**figures, "kernel_s": kernel_s, "target_s": 3}
+    return {"wall_s": wall_s, "cpu_s": cpu_s, "kernel_s": kernel_s, "target_s": 3}
 
 
 def pointwise_million() -> Figures:
@@ -70,10 +64,10 @@ def check_pointwise() -> Figures:
     def softcap(x: Any) -> Any:
         return scale * ops.tanh(x / scale)
 
-    report, figures = _timed(
+    report, wall_s, cpu_s = timed(
         lambda: tk.check(softcap, x, reference=lambda x: scale * torch.tanh(x / scale), target="h100")
     )
-    return {**figures, "cases": len(report.assert_ok().cases), "target_s": 30}
+    return {"wall_s": wall_s, "cpu_s": cpu_s, "cases": len(report.assert_ok().cases), "target_s": 30}
 
 
 CASES = {case.__name__: case for case in (pointwise_million, asm_bf16_million, check_pointwise)}

@@ -21,7 +21,8 @@ from toolkit.records.benchmark import Figures
 NEEDS_GPU = False
 
 
-def _seconds(work: Callable[[], Any]) -> tuple[Any, float, float]:
+def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, and the seconds on the wall clock and of the CPU."""
     wall, cpu = time.perf_counter(), sum(os.times()[:4])
     result = work()
     return result, time.perf_counter() - wall, sum(os.times()[:4]) - cpu
@@ -32,8 +33,8 @@ def one_kernel() -> Figures:
     x = torch.randn(1024, 4096)
 
     def measure(scale: float) -> tuple[float, ...]:
-        c, wall_s, cpu_s = _seconds(lambda: tk.inspect(lambda x: (x * scale).softmax(-1), x, target="h100"))
-        _, showing_s, showing_cpu_s = _seconds(lambda: repr(c))
+        c, wall_s, cpu_s = timed(lambda: tk.inspect(lambda x: (x * scale).softmax(-1), x, target="h100"))
+        _, showing_s, showing_cpu_s = timed(lambda: repr(c))
         if len(c.kernels) != 1 or not c.kernels[0].registers:
             raise AssertionError(f"expected one compiled kernel, and got\n{c}")
         return wall_s, wall_s + showing_s, cpu_s + showing_cpu_s
@@ -54,10 +55,10 @@ def _gpt2_once(how: str) -> dict[str, float]:
         return model(ids, labels=ids).loss
 
     if how == "compile":
-        _, wall_s, _ = _seconds(lambda: torch.compile(loss)(ids).backward())
+        _, wall_s, _ = timed(lambda: torch.compile(loss)(ids).backward())
         return {"wall_s": wall_s}
-    c, generating_s, _ = _seconds(lambda: tk.inspect(loss, ids, target="h100", backward=True))
-    summary, showing_s, _ = _seconds(lambda: repr(c))
+    c, generating_s, _ = timed(lambda: tk.inspect(loss, ids, target="h100", backward=True))
+    summary, showing_s, _ = timed(lambda: repr(c))
     if {graph.direction for graph in c.graphs} != {"forward", "backward"} or not all(k.registers for k in c.kernels):
         raise AssertionError(f"expected both passes, compiled, and got\n{summary}")
     launches = sum(len(k.launches) for k in c.kernels)

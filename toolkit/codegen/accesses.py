@@ -5,17 +5,24 @@ from typing import Any
 
 import sympy
 
-from toolkit._seam.inductor.watching.accesses import BufferIndex
-from toolkit._seam.inductor.watching.sizes import buffer_bytes, depends_on_data, hint, is_multiple, not_a_multiple, show
-from toolkit.records.kernel import Access
+from toolkit._seam.inductor.watching.sizes import (
+    BufferIndex,
+    buffer_bytes,
+    depends_on_data,
+    hint,
+    is_multiple,
+    not_a_multiple,
+    show,
+)
+from toolkit.records.kernel import MemoryAccess
 
 
-def describe(argument: str, kind: Any, buffer: str, index: BufferIndex) -> Access:
+def describe(argument: str, kind: Any, buffer: str, index: BufferIndex) -> MemoryAccess:
     counts = dict(index.axis_sizes)
     for axis in counts.keys() - index.gathered:
         counts[axis] = min(counts[axis], math.prod(hint(v.length) for v in index.loops.values() if v.axis == axis))
     obstacle, remedy = _obstacle(index.offset, index.loops, index.loaded, max(16 // index.itemsize, 1))
-    return Access(
+    return MemoryAccess(
         argument,
         kind,
         expression=str(index.offset),

@@ -52,12 +52,12 @@ def build(kernels: Sequence[KernelRecord], target: Target) -> list[Built | Toolk
 
 def _build(kernel: KernelRecord, target: Target) -> Built:
     """In a worker."""
-    from toolkit._seam import patching
+    from toolkit import patching
     from toolkit._seam.inductor import autotuners, setup
     from toolkit._seam.triton.binaries import output_of
-    from toolkit._seam.triton.configs import config_dict
     from toolkit.codegen import kernel_records
     from toolkit.kernels import binaries
+    from toolkit.triton_configs import config_dict
 
     setup.use_private_caches(patching.Patches(), "inductor")
     loaded = autotuners.load(kernel.module, kernel.function)

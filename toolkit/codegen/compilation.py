@@ -5,19 +5,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.codegen import findings
 from toolkit.codegen.kernel import Kernel, complete
 from toolkit.errors import ToolkitError
+from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.code import Code
 from toolkit.records.compilation import Choice, CompilationRecord, ExternCall, GraphRecord
 from toolkit.records.kernel import Finding
 from toolkit.views import compilation as views
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Graph(Result[GraphRecord]):
@@ -46,10 +44,8 @@ class Graph(Result[GraphRecord]):
         return Code("\n\n".join([*parts, "\n".join(["# Refused", *refused])] if refused else parts))
 
     @property
-    def ops(self) -> "pd.DataFrame":
+    def ops(self) -> "display.DataFrame":
         """What became of each op: "lowered" or "extern" with `by` saying whose code, or "decomposed" `into` others."""
-        import pandas as pd
-
         nodes = self.record.nodes
         pieces: dict[str, dict[str, None]] = {}
         for node in nodes:
@@ -58,7 +54,7 @@ class Graph(Result[GraphRecord]):
         counts = Counter(node.decomposed_from for node in nodes)
         rows = [(op, "decomposed", "", ", ".join(into), counts[op]) for op, into in pieces.items()]
         rows += [(*key, "", count) for key, count in Counter((n.op, n.fate, n.by) for n in nodes).items()]
-        return pd.DataFrame(rows, columns=["op", "fate", "by", "into", "nodes"])
+        return display.frame(rows, columns=["op", "fate", "by", "into", "nodes"])
 
 
 class Compilation(Result[CompilationRecord]):
@@ -124,11 +120,9 @@ class Compilation(Result[CompilationRecord]):
             raise ToolkitError("A loaded compilation has no function to compile again. Inspect it with that target.")
         return self._again(target)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> "display.DataFrame":
         """A row a kernel, in the order of `kernels`."""
-        import pandas as pd
-
-        return pd.DataFrame([views.kernel_row(k) for k in self.completed().kernels], columns=list(views.COLUMNS))
+        return display.frame([views.kernel_row(k) for k in self.completed().kernels], columns=list(views.COLUMNS))
 
     def completed(self, sass: bool = False) -> CompilationRecord:
         """The record with every binary and finding in it."""

@@ -1,12 +1,12 @@
-"""`tk.diff`: structure and resources first, then source with generated names normalised."""
+"""`tk.diff`: two compilations side by side, or each winner of a tuning beside the default that it replaces."""
 
+import ast
 import difflib
 import os
 import re
 from collections import Counter
 from typing import Any
 
-from toolkit.codegen import winners
 from toolkit.codegen.compilation import Compilation
 from toolkit.codegen.kernel import Kernel, complete
 from toolkit.errors import ToolkitError
@@ -14,8 +14,10 @@ from toolkit.records import files
 from toolkit.records.compilation import CompilationRecord, unified_diff
 from toolkit.records.difference import Difference, KernelChange, changes_between
 from toolkit.records.kernel import KernelRecord
+from toolkit.records.tuning import DEFAULT, Finalist, KernelTuning, TuningRecord
 from toolkit.views import compilation as views
 from toolkit.views.plain import size
+from toolkit.views.tuning import origin, time_us
 
 # Kernels less alike than this are reported as one removed and one added.
 _ALIKE = 0.4
@@ -30,7 +32,7 @@ def diff(before: Any, after: Any = None) -> Difference:
     >>> tk.diff(tk.tune(fn, x))
     """
     if after is None:
-        return winners.against_defaults(_opened(before))
+        return against_defaults(_opened(before))
     if isinstance(before, Kernel) and isinstance(after, Kernel):
         complete([before]), complete([after])  # type: ignore[func-returns-value]
         changed = _compare(before.record, after.record)
@@ -158,3 +160,43 @@ def _compare(old: KernelRecord | None, new: KernelRecord | None) -> KernelChange
         return KernelChange(old.name if old else None, new.name if new else None)
     changes, source = changes_between(_figures(old), _figures(new)), _source_diff(old, new)
     return KernelChange(old.name, new.name, changes, source) if changes or source else None
+
+
+def against_defaults(tuning: Any) -> Difference:
+    record = getattr(tuning, "record", tuning)
+    if not isinstance(record, TuningRecord):
+        raise ToolkitError(f"diff takes two compilations or one tuning, not one {type(tuning).__name__}.")
+    if record.basis == "compiled":
+        raise ToolkitError("This tuning was compiled for a target, so nothing won. Tune on a GPU.")
+    changes = tuple(filter(None, map(_winner_change, sorted(record.used, key=time_us, reverse=True))))
+    shape = changes_between({"code shape": DEFAULT}, {"code shape": record.code_shape})
+    return Difference(record.name, "its winners", (), shape, changes, len(record.used) - len(changes), origin(record))
+
+
+def _winner_change(kernel: KernelTuning) -> KernelChange | None:
+    if kernel.winner is None or kernel.winner is kernel.baseline:
+        return None
+    old = _finalist_figures(kernel, kernel.baseline) if kernel.baseline else {}
+    source = unified_diff(_tidy(kernel.source), _tidy(kernel.winning_source or kernel.source), context=1)
+    return KernelChange(
+        kernel.name, kernel.name, changes_between(old, _finalist_figures(kernel, kernel.winner)), str(source)
+    )
+
+
+def _finalist_figures(kernel: KernelTuning, one: Finalist) -> dict[str, Any]:
+    trial = next((t for t in kernel.trials if (t.variant, t.config) == (one.variant, one.config)), None)
+    return {
+        "time": f"{one.timing.median_us:.1f} µs",
+        "variant": one.variant,
+        **one.config,
+        **{name.replace("_", " "): getattr(trial, name, None) for name in ("registers", "spills", "load_bytes")},
+        "distance from float64": None if one.error is None else f"{one.error:.1e}",
+    }
+
+
+def _tidy(source: str) -> str:
+    """A rewrite prints the whole kernel anew, with other brackets and spaces."""
+    try:
+        return ast.unparse(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source

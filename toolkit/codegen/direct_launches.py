@@ -16,10 +16,10 @@ import triton
 
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.inductor.watching import handwritten
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton import jit
 from toolkit.codegen.kernel_records import settings, triton_record
 from toolkit.errors import ToolkitError
+from toolkit.patching import Patches
 from toolkit.records.drafts import KernelDraft
 from toolkit.records.kernel import Argument, KernelRecord, Launch, Origin, outgrows_int32
 from toolkit.user_code import place_of

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from toolkit.codegen import offsets
 from toolkit.records.compilation import CompilationRecord
-from toolkit.records.kernel import Access, Finding, KernelRecord
+from toolkit.records.kernel import Finding, KernelRecord, MemoryAccess
 from toolkit.records.target import Target
 from toolkit.views.plain import count, size
 
@@ -44,13 +44,13 @@ def narrow_access(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
             yield Finding("narrow-access", text, advice, argument=access.argument, line=access.line)
 
 
-def _share(kernel: KernelRecord, access: Access) -> float:
+def _share(kernel: KernelRecord, access: MemoryAccess) -> float:
     """A stencil reads one tensor in many places, so all accesses to it count together."""
     same = sum(a.bytes for a in kernel.accesses if (a.argument, a.kind) == (access.argument, access.kind))
     return same / max(kernel.bytes_moved, 1)
 
 
-def _obstacle(kernel: KernelRecord, access: Access) -> tuple[str, str]:
+def _obstacle(kernel: KernelRecord, access: MemoryAccess) -> tuple[str, str]:
     pointer = next((argument for argument in kernel.arguments if argument.name == access.argument), None)
     if pointer and not pointer.divisible_by_16:
         return pointer.why_not, "start the view at a multiple of 16 bytes, or clone it once outside the function."

@@ -4,19 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit.codegen import building, findings, script
 from toolkit.errors import FileError, ToolkitError
 from toolkit.processes.failures import CompileFailed
+from toolkit.records import display
 from toolkit.records.base import Result
-from toolkit.records.code import Code
+from toolkit.records.code import Code, LinkedLine, Listing
 from toolkit.records.kernel import STAGES, Binary, Finding, KernelRecord
-from toolkit.records.linked import LinkedLine, Listing
 from toolkit.records.target import Occupancy, Target
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 
@@ -56,20 +53,16 @@ class Kernel(Result[KernelRecord]):
         return Code(self.record.source, "cpp" if self.record.is_cpp else "python")
 
     @property
-    def signature(self) -> "pd.DataFrame":
+    def signature(self) -> "display.DataFrame":
         """A row a parameter, as it is declared to Triton. `why_not` explains a missing `divisible_by_16`."""
-        import pandas as pd
-
         columns = ["name", "type", "divisible_by_16", "equal_to_1", "mutated", "role", "value", "why_not"]
-        return pd.DataFrame([asdict(argument) for argument in self.record.arguments], columns=columns)
+        return display.frame([asdict(argument) for argument in self.record.arguments], columns=columns)
 
     @property
-    def indexing(self) -> "pd.DataFrame":
+    def indexing(self) -> "display.DataFrame":
         """A row for each load, store and atomic, with its index as a sympy expression."""
-        import pandas as pd
-
         rows = [(a.line, a.kind, a.argument, a.index, a.eviction_policy, a.bytes) for a in self.record.accesses]
-        return pd.DataFrame(rows, columns=["line", "kind", "argument", "offset", "eviction_policy", "bytes"])
+        return display.frame(rows, columns=["line", "kind", "argument", "offset", "eviction_policy", "bytes"])
 
     @property
     def eviction_policies(self) -> dict[str, tuple[str, ...]]:

@@ -7,13 +7,13 @@ from typing import Any
 
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.inductor.watching.graphs import fastest_alternatives
-from toolkit._seam.triton.configs import as_config, config_dict
 from toolkit.compiler.switching import choice_behind
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.compilation import Choice
 from toolkit.records.drafts import GraphDraft, KernelDraft
-from toolkit.records.kernel import Access, Argument, KernelRecord, Origin, Setting
+from toolkit.records.kernel import Argument, KernelRecord, MemoryAccess, Origin, Setting
 from toolkit.records.tuning import Config
+from toolkit.triton_configs import as_config, config_dict
 
 _KINDS = {"user_autotune": "hand_written", "fixed": "fixed_config"}
 _ASSIGNED = re.compile(r"\s*(?:_?(tmp\d+)\w*(?:, )?)+ =")
@@ -145,12 +145,14 @@ def _arguments(
     return tuple(arguments)
 
 
-def _locate(draft: KernelDraft, in_text: list[tuple[Access, str | None]]) -> list[tuple[Access, Origin | None]]:
+def _locate(
+    draft: KernelDraft, in_text: list[tuple[MemoryAccess, str | None]]
+) -> list[tuple[MemoryAccess, Origin | None]]:
     """Pair the accesses in the text with those that Inductor reported: loads by variable, the rest in order."""
     waiting = defaultdict(list)
     for access, variable, origin in draft.accesses:
         waiting[access.argument, access.kind, variable].append((access, origin))
-    located: list[tuple[Access, Origin | None]] = []
+    located: list[tuple[MemoryAccess, Origin | None]] = []
     for seen, variable in in_text:
         if queue := waiting.get((seen.argument, seen.kind, variable if seen.kind == "load" else None)):
             access, origin = queue.pop(0)
@@ -162,7 +164,7 @@ def _locate(draft: KernelDraft, in_text: list[tuple[Access, str | None]]) -> lis
     return located
 
 
-def _bytes_moved(accesses: tuple[Access, ...], tensor_bytes: dict[str, int]) -> int:
+def _bytes_moved(accesses: tuple[MemoryAccess, ...], tensor_bytes: dict[str, int]) -> int:
     """Each element counts once for being read and once for being written. An atomic does both."""
     touched: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for access in accesses:
@@ -172,7 +174,7 @@ def _bytes_moved(accesses: tuple[Access, ...], tensor_bytes: dict[str, int]) -> 
 
 
 def _line_origins(
-    source: str, draft: KernelDraft, located: list[tuple[Access, Origin | None]], whole: bool
+    source: str, draft: KernelDraft, located: list[tuple[MemoryAccess, Origin | None]], whole: bool
 ) -> tuple[int | None, ...]:
     """A line belongs to the node that made its variable or its store. A template's body belongs to its op."""
     position = {origin.node: at for at, origin in enumerate(draft.origins)}

@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from toolkit._seam.inductor.watching.passes import watch_passes
-from toolkit._seam.patching import Patches
 from toolkit.codegen.fx_text import graph_names, graph_text
+from toolkit.patching import Patches
 from toolkit.records.compilation import GraphPass
 
 UNNAMED = "(unnamed)"

@@ -13,7 +13,6 @@ from torch import fx
 from toolkit._seam.fake_gpu import dispatch, launches
 from toolkit._seam.inductor import setup
 from toolkit._seam.inductor.watching import choices, definitions, graphs, origins, schedule
-from toolkit._seam.patching import Patches
 from toolkit.codegen import accesses, kernel_records, schedules
 from toolkit.codegen.direct_launches import LaunchesOutsideGraphs
 from toolkit.codegen.fx_text import module_text
@@ -22,6 +21,7 @@ from toolkit.codegen.pass_changes import PassRecorder
 from toolkit.compiler.compiling import Observer
 from toolkit.compiler.fake_gpu import guesses, outputs
 from toolkit.errors import SeamError
+from toolkit.patching import Patches
 from toolkit.records.compilation import Choice, GraphBreak, GraphRecord
 from toolkit.records.drafts import ChoiceDraft, GraphDraft
 from toolkit.records.kernel import KernelRecord

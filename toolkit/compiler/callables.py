@@ -12,7 +12,7 @@ from toolkit import machine
 from toolkit._seam.dynamo import callables as dynamo
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor import backend as inductor
-from toolkit._seam.inductor.heuristics import Choices
+from toolkit._seam.inductor.backend import Choices
 from toolkit.compiler.call import output_tensors
 from toolkit.compiler.counting import MatchCounter
 from toolkit.compiler.plan import Heuristics, Plan

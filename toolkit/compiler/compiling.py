@@ -9,11 +9,11 @@ import torch
 from toolkit import machine
 from toolkit._seam.inductor import backend
 from toolkit._seam.inductor.watching.handwritten import refuse_gluon_in_graphs
-from toolkit._seam.patching import Patches
 from toolkit.compiler.call import Call
 from toolkit.compiler.callables import CompiledFunction, split
 from toolkit.compiler.places import Where
 from toolkit.compiler.plan import Plan
+from toolkit.patching import Patches
 from toolkit.records.target import TARGETS, Target
 
 

@@ -12,12 +12,12 @@ from toolkit._seam import writes
 from toolkit._seam.dynamo import isolation
 from toolkit._seam.fake_gpu import device, launches, placement, timings
 from toolkit._seam.inductor import setup
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton import driver
 from toolkit.compiler import counting
 from toolkit.compiler.fake_gpu import attention, guesses, mirror, shim
 from toolkit.compiler.fake_gpu.host import OnHost
 from toolkit.errors import ToolkitError
+from toolkit.patching import Patches
 from toolkit.processes import ask_parent, isolated, isolated_map
 from toolkit.processes.failures import shorten
 from toolkit.records.target import Target

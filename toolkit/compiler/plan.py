@@ -29,7 +29,7 @@ class Substitutions(Protocol):
         """These together with the earlier ones. Where both have a pattern, these win."""
 
 
-class GraphPass(Protocol):
+class PlannedPass(Protocol):
     """A change to a graph, which runs in one of Inductor's slots for custom passes."""
 
     @property
@@ -85,7 +85,7 @@ class Plan:
     dynamic: bool | None = None
     fullgraph: bool | None = None
     substitutions: Substitutions | None = None
-    passes: tuple[GraphPass, ...] = ()
+    passes: tuple[PlannedPass, ...] = ()
     heuristics: Heuristics = Heuristics()
     kernels: Mapping[str, KernelChoice] = field(default_factory=dict)
     tuned: "TunedPlan | None" = None

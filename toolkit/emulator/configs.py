@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.triton.configs import CONFIG_OPTIONS, config_dict
 from toolkit.errors import ToolkitError
+from toolkit.triton_configs import CONFIG_OPTIONS, config_dict
 
 Choice: TypeAlias = int | Mapping[str, Any] | Callable[[str, list[dict[str, Any]]], Mapping[str, Any]] | None
 

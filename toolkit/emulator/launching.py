@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from toolkit._seam.triton.configs import config_dict
 from toolkit._seam.triton.interpreter import Fault, binding, walker
 from toolkit._seam.triton.interpreter.builder import ProgramBuilder
 from toolkit.emulator.errors import EmulationError, OutOfBounds
 from toolkit.emulator.memory import Memory, StrayAccess
-from toolkit.emulator.numerics import Numerics
 from toolkit.emulator.operations import OPERATIONS
 from toolkit.emulator.scheduler import ProgramId, Scheduler
 from toolkit.emulator.tape import Tape
-from toolkit.emulator.values import address_of
+from toolkit.emulator.values import Numerics, address_of
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.records.target import MAX_GRID
+from toolkit.triton_configs import config_dict
 
-MAX_GRID = (2**31 - 1, 65535, 65535)
 _STRAY_VALUES = "Outside the tensor's storage it gives NaN or -1 here, so the results show whether the kernel uses it"
 
 

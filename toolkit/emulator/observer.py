@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit._seam.fake_gpu import launches
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton.interpreter import binding
 from toolkit.compiler.compiling import Observer
 from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.kernels.generated import GeneratedKernel
+from toolkit.patching import Patches
 
 
 @dataclass

@@ -14,10 +14,9 @@ import triton.language as tl
 from toolkit._seam.triton.interpreter import Fault
 from toolkit.emulator import floats, libdevice
 from toolkit.emulator.floats import Array
-from toolkit.emulator.numerics import encoded, format_of, real, rounded
 from toolkit.emulator.ptx.conversions import truncate
 from toolkit.emulator.ptx.integers import high_product
-from toolkit.emulator.values import Block, PointerType, address_of, storage, unsigned
+from toolkit.emulator.values import Block, PointerType, address_of, encoded, format_of, real, rounded, storage, unsigned
 
 OPERATIONS: dict[str, Callable[..., Any]] = {"block": Block}
 

@@ -6,12 +6,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.triton.configs import config_dict
 from toolkit.digests import digest_of_text
 from toolkit.kernels import templates
 from toolkit.kernels.limits import ConfigLimits
 from toolkit.kernels.source import KernelSource
 from toolkit.records.tuning import Config
+from toolkit.triton_configs import config_dict
 
 _CATEGORIES = {"fixed_config": "cooperative reduction", "user_autotune": "hand-written", "foreach": "template"}
 

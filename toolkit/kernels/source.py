@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from toolkit.records.kernel import Access
+from toolkit.records.kernel import MemoryAccess
 
 
 class KernelSource:
@@ -109,14 +109,14 @@ class KernelSource:
         lines = self.text.split("\n")
         return "\n".join(lines[number - 1] if number else "" for number in self.listing_lines)
 
-    def memory_lines(self, pointers: list[str]) -> list[tuple[Access, str | None]]:
+    def memory_lines(self, pointers: list[str]) -> list[tuple[MemoryAccess, str | None]]:
         """The loads, stores and atomics at their lines of `listing`, each with the variable that it assigns.
 
         An address belongs to the parameters that flow into it by anything but a load.
         """
         defined = {node.name: node for node in self.functions}
         listed = {number: line for line, number in enumerate(self.listing_lines, 1)}
-        found: dict[tuple[Any, ...], tuple[Access, str | None]] = {}
+        found: dict[tuple[Any, ...], tuple[MemoryAccess, str | None]] = {}
 
         def visit(function: ast.FunctionDef, held: dict[str, set[str]], depth: int, loop: int | None) -> None:
             def roots(node: ast.AST) -> set[str]:
@@ -139,7 +139,7 @@ class KernelSource:
                         address = call.args[0] if call.args else options.get("pointer", call)
                         policy = str(getattr(options.get("eviction_policy"), "value", ""))
                         for name in sorted(owner or roots(address)):
-                            access = Access(name, kind, listed[call.lineno], within, policy)
+                            access = MemoryAccess(name, kind, listed[call.lineno], within, policy)
                             found[access.line, call.col_offset, name] = access, names[0] if names else None
                     elif (callee := defined.get(getattr(call.func, "id", ""))) and depth < 8:
                         given = dict(zip((a.arg for a in callee.args.args), call.args, strict=False)) | options

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from toolkit.lowering import clamping, dtypes, tracing
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError, current_line
-from toolkit.lowering.primitives import PRIMITIVES
+from toolkit.lowering.ir import PRIMITIVES
 from toolkit.lowering.tensors import compute, conjunction, elementwise
 from toolkit.lowering.values import (
     FUNCTIONS,

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from toolkit._seam.dynamo import eviction, frames
-from toolkit._seam.inductor.lowering import cache_keys, loops, overrides, result_checks, schemas
+from toolkit._seam.inductor.lowering import cache_keys, loops, overrides, schemas
 from toolkit._seam.inductor.lowering.short_errors import LoweringError
 from toolkit._seam.tensors import leaves
 from toolkit.lowering.errors import DefinitionError, first_line, is_users, raising_as, with_placed_errors
@@ -57,7 +57,7 @@ class Registration(AbstractContextManager["Registration"]):
         with suppress(TypeError, ValueError):
             inspect.signature(self.function).bind(*full_args, **full_kwargs)
             args, kwargs = full_args, full_kwargs
-        with result_checks.truth_of_values(_refuse_branch):
+        with overrides.truth_of_values(_refuse_branch):
             result = self.function(*args, **kwargs)
             _check_result(leaves(result), leaves(_promised(overload, args, kwargs)))
         return result
@@ -98,7 +98,7 @@ def _promised(overload: Any, args: Any, kwargs: Any) -> Any:
     node = loops.current_node()
     if node is not None and node.target is overload and "val" in node.meta and not loops.is_inlined():
         return node.meta["val"]
-    return result_checks.fake_outputs(overload, args, kwargs)
+    return overrides.fake_outputs(overload, args, kwargs)
 
 
 def _check_result(outputs: list[Any], fakes: list[Any]) -> None:
@@ -110,7 +110,7 @@ def _check_result(outputs: list[Any], fakes: list[Any]) -> None:
 
 
 def _mismatch(output: Any, fake: torch.Tensor) -> str | None:
-    if not result_checks.is_tensor(output) or (described := loops.describe(output)) is None:
+    if not overrides.is_tensor(output) or (described := loops.describe(output)) is None:
         return f"It returns {type(output).__name__}, not a tensor. Return what Pointwise.create or the like gives."
     shape, dtype, _ = described
     # A guard keeps equal sizes equal. Those that depend on data cannot be compared, and pass.
@@ -118,7 +118,7 @@ def _mismatch(output: Any, fake: torch.Tensor) -> str | None:
         return f"It gives shape {shape}, but the op's fake says {tuple(fake.shape)}. Does it broadcast its inputs?"
     if dtype != fake.dtype:
         return f"It gives {dtype}, but the op's fake says {fake.dtype}. Convert with to_dtype."
-    if (kind := result_checks.element_kind(output)) is None:
+    if (kind := overrides.element_kind(output)) is None:
         return "Its element function returns None. Is a `return` missing?"
     if kind == "float" and not dtype.is_floating_point:
         return f"It declares {dtype}, but computes a float. Convert the element with ops.to_dtype."

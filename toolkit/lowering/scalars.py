@@ -13,8 +13,7 @@ import torch
 from toolkit._seam.inductor.lowering import loops, sizes
 from toolkit._seam.inductor.lowering.loops import ops
 from toolkit.lowering import dtypes, ir
-from toolkit.lowering.ir import Array, Expr
-from toolkit.lowering.primitives import PRIMITIVES
+from toolkit.lowering.ir import PRIMITIVES, Array, Expr
 from toolkit.lowering.ranges import Formulas
 from toolkit.memory import BITS
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.inductor.lowering import listing as inductor
+from toolkit._seam.inductor.lowering import loops as inductor
 from toolkit.lowering import dtypes, emit
 from toolkit.lowering.definition import Definition
 from toolkit.lowering.errors import DefinitionError

@@ -11,8 +11,7 @@ from toolkit._seam.inductor.lowering import dispatch
 from toolkit.lowering import dtypes, tracing
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError
-from toolkit.lowering.ir import Expr
-from toolkit.lowering.primitives import PRIMITIVES
+from toolkit.lowering.ir import PRIMITIVES, Expr
 
 # The element-wise functions by name, filled by `functions`. Operators, methods and torch's functions look them up.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}

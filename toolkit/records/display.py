@@ -1,8 +1,11 @@
-"""The slots that `toolkit.views` fills, by record type."""
+"""How records are shown: the slots that `toolkit.views` fills by record type, and tables."""
 
 from dataclasses import fields
 from functools import singledispatch
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @singledispatch
@@ -16,3 +19,10 @@ def text(record: Any) -> str:
 def html(record: Any) -> str | None:
     """Script-free HTML for a cell, the same on every run. None leaves the cell with the text."""
     return None
+
+
+def frame(rows: Any, columns: list[str] | None = None) -> "DataFrame":
+    """A pandas table. Importing pandas takes a second, so it waits until one is asked for."""
+    from pandas import DataFrame
+
+    return DataFrame(rows, columns=columns)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from toolkit.records.compilation import Candidate, ExternCall, GraphPass, Refusal, Step
-from toolkit.records.kernel import Access, Argument, Launch, Origin
+from toolkit.records.kernel import Argument, Launch, MemoryAccess, Origin
 
 
 @dataclass
@@ -19,7 +19,7 @@ class KernelDraft:
     launches: list[Launch] = field(default_factory=list)
     declared: dict[str, Argument] = field(default_factory=dict)
     tensor_bytes: dict[str, int] = field(default_factory=dict)
-    accesses: list[tuple[Access, str | None, Origin | None]] = field(default_factory=list)
+    accesses: list[tuple[MemoryAccess, str | None, Origin | None]] = field(default_factory=list)
     variables: dict[str, Origin] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     call: list[int | None] | None = None

@@ -2,17 +2,72 @@
 
 import json
 import os
+import re
 import uuid
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from toolkit.errors import FileError
-from toolkit.records import codec, key_order
+from toolkit.records import codec
+
+Keys = tuple[str, ...]
+
+# The order in which the toolkit writes the keys that it chooses itself. Any other key stands at the "*".
+_USUAL = (
+    *("eager", "cpu", "gpu"),
+    *("toolkit", "Python", "torch", "Triton"),
+    *("ttir", "ttgir", "llir", "ptx", "amdgcn", "sass"),
+    *("backward", "dynamic"),
+    *("XBLOCK", "YBLOCK", "ZBLOCK", "R0_BLOCK", "R1_BLOCK", "x", "y", "z", "r0_", "r1_"),
+    *("eager_us", "default_us", "max_autotune_us", "toolkit_us", "liger_us", "floor_us"),
+    *("toolkit_over_default_x", "toolkit_over_best_x", "max_autotune_s", "toolkit_s", "default_error", "toolkit_error"),
+    "*",
+    *("num_warps", "num_stages", "num_ctas", "maxnreg"),
+)
+_LOOPED = ("XBLOCK", "num_warps", "num_stages", "R0_BLOCK", "R0_UNROLL")  # that rewrite appends its settings
 
 MAX_FILE_BYTES = 512 << 20
 
 _KINDS: dict[str, tuple[type, int]] = {}
+
+
+def of(record: Any) -> list[Keys]:
+    """The keys of each dict in a record, with no list repeated."""
+
+    def walk(value: Any) -> Iterator[Keys]:
+        if is_dataclass(value):
+            value = [getattr(value, field.name) for field in fields(value)]
+        elif isinstance(value, dict):
+            yield tuple(value)
+            value = list(value.values())
+        for item in value if isinstance(value, (tuple, list)) else ():
+            yield from walk(item)
+
+    return [keys for keys in dict.fromkeys(walk(record)) if len(keys) > 1]
+
+
+def restorer(saved: Sequence[Keys], as_written: bool) -> Callable[[Keys], Keys]:
+    """A function from a dict's keys, as a file lists them, to the order that they were saved in.
+
+    An older file has no `saved` orders. Unless it is still `as_written`, its keys get the usual order.
+    """
+    exact, by_members = set(saved), {frozenset(keys): keys for keys in (_LOOPED, *reversed(saved))}
+
+    @cache
+    def restore(keys: Keys) -> Keys:
+        if keys in exact or (as_written and not saved and not set(keys) <= set(_USUAL)):
+            return keys
+        return by_members.get(frozenset(keys)) or tuple(sorted(keys, key=_usual_place))
+
+    return restore
+
+
+def _usual_place(key: str) -> tuple[int, str, str]:
+    """Numbers count by value, so that the label "512" comes before "4096"."""
+    return _USUAL.index(key if key in _USUAL else "*"), re.sub(r"\d+", lambda digits: digits[0].zfill(20), key), key
 
 
 def declare(record_type: type, kind: str, version: int) -> None:
@@ -26,7 +81,7 @@ def write(record: Any, path: str | os.PathLike[str]) -> Path:
     if kind is None:
         raise FileError(f"A {type(record).__name__} is part of a larger result. Save the result that holds it.")
     document = {"format": "toolkit", "kind": kind, "version": _KINDS[kind][1], "data": codec.encode(record)}
-    document["key_order"] = key_order.of(record)
+    document["key_order"] = of(record)
     content = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(content) > MAX_FILE_BYTES:
         raise FileError(f"This {kind} needs more than the {MAX_FILE_BYTES >> 20} MB that a file may hold. Save less.")
@@ -60,9 +115,9 @@ def read(path: str | os.PathLike[str]) -> Any:
             "Upgrade the toolkit."
         )
     try:
-        saved = codec.decode(tuple[key_order.Keys, ...], document.get("key_order", []), "key_order")
+        saved = codec.decode(tuple[Keys, ...], document.get("key_order", []), "key_order")
         as_written = list(document) == ["format", "kind", "version", "data"]
-        record = codec.decode(record_type, document.get("data"), order=key_order.restorer(saved, as_written))
+        record = codec.decode(record_type, document.get("data"), order=restorer(saved, as_written))
     except (codec.Mismatch, RecursionError) as error:
         raise FileError(f"{path} is damaged: {error}. Save the result again.") from None
     # Its times were not taken by this process.

@@ -65,7 +65,7 @@ def outgrows_int32(later: Iterable[Argument], earlier: Iterable[Argument]) -> bo
 
 
 @dataclass(frozen=True, repr=False)
-class Access(Record):
+class MemoryAccess(Record):
     """A load, store or atomic. `line` counts from 1 in the kernel's source; `loop` numbers its passes over a row.
 
     `bytes` is the distinct memory that it touches in a launch, and `obstacle` what keeps it from being 16 bytes wide.
@@ -162,7 +162,7 @@ class KernelRecord(Record):
     line_origins: tuple[int | None, ...] = ()
     launches: tuple[Launch, ...] = ()
     arguments: tuple[Argument, ...] = ()
-    accesses: tuple[Access, ...] = ()
+    accesses: tuple[MemoryAccess, ...] = ()
     bytes_moved: int = 0
     size_hints: dict[str, int] = field(default_factory=dict)
     autotune_hints: tuple[str, ...] = ()

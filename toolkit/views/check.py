@@ -80,8 +80,6 @@ def _html(report: CheckRecord) -> str:
 
 def frame(report: CheckRecord) -> Any:
     """A row a case, with each form's status and largest error."""
-    import pandas
-
     rows = []
     for case in report.cases:
         errors = {f"{form}_ulp": verdict.max_ulp for form, verdict in case.verdicts.items()}
@@ -90,7 +88,7 @@ def frame(report: CheckRecord) -> Any:
         head = {"case": case.name, "inputs": case.inputs, "status": case.status}
         excused = max(verdict.excused for verdict in case.verdicts.values())
         rows.append({**head, **statuses, "max_ulp": largest, **errors, "excused": excused, "note": case.note})
-    return pandas.DataFrame(rows)
+    return display.frame(rows)
 
 
 def plot(report: CheckRecord) -> Any:

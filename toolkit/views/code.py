@@ -7,8 +7,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from toolkit.records import display
-from toolkit.records.code import Code
-from toolkit.records.linked import LinkedLine, Listing
+from toolkit.records.code import Code, LinkedLine, Listing
 from toolkit.views import markup
 
 MAX_LINES = 3000

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from toolkit.records import display
 from toolkit.records.compilation import CompilationRecord
-from toolkit.records.kernel import Access, Finding, KernelRecord
+from toolkit.records.kernel import Finding, KernelRecord, MemoryAccess
 from toolkit.views import code, layout, markup, plain
 from toolkit.views.plain import count, size
 
@@ -197,6 +197,6 @@ def _kernel_html(k: KernelRecord) -> str:
 
 
 @display.text.register
-def _access_text(access: Access) -> str:
+def _access_text(access: MemoryAccess) -> str:
     ranges = ", ".join(f"{name} < {length}" for name, length in access.ranges.items())
     return f"{access.kind} {access.argument}[{access.expression or '...'}]{f' for {ranges}' * bool(ranges)}"

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from toolkit.records import display
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning, PinReport, Trial, TuningRecord
 from toolkit.views import layout, plain
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 SHOWN_KERNELS, SHOWN_TRIALS = 12, 12
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -74,9 +72,7 @@ def trial_row(trial: Trial, parameters: Sequence[str]) -> dict[str, Any]:
     return {**{f"config.{name}" if name in taken else name: trial.config.get(name) for name in parameters}, **own}
 
 
-def trials_frame(record: TuningRecord) -> "pd.DataFrame":
-    import pandas as pd
-
+def trials_frame(record: TuningRecord) -> "display.DataFrame":
     parameters = list(dict.fromkeys(name for kernel in record.kernels for t in kernel.trials for name in t.config))
 
     def row(kernel: KernelTuning, trial: Trial) -> dict[str, Any]:
@@ -92,7 +88,7 @@ def trials_frame(record: TuningRecord) -> "pd.DataFrame":
 
     rows = [row(kernel, trial) for kernel in record.kernels for trial in kernel.trials]
     columns = list(row(KernelTuning("", "", "", ()), Trial({}, "pruned")))  # also where there are no trials
-    frame = pd.DataFrame(rows, columns=columns).astype({"median_us": float, "occupancy": float})
+    frame = display.frame(rows, columns=columns).astype({"median_us": float, "occupancy": float})
     gappy = [
         name for name in columns if frame[name].isna().any() and {type(row[name]) for row in rows} == {int, type(None)}
     ]

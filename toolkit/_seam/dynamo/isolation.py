@@ -7,7 +7,7 @@ import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, eval_frame, guards, pgo
 
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 
 
 class _DistinctBackend:

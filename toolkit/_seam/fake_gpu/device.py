@@ -14,10 +14,9 @@ from torch._subclasses import fake_tensor
 from triton.backends.compiler import GPUTarget
 
 from toolkit._seam.fake_gpu import rocm
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton.driver import Driver
-from toolkit.records.device_properties import DeviceProperties
-from toolkit.records.target import Target
+from toolkit.patching import Patches
+from toolkit.records.target import DeviceProperties, Target
 
 # Modules whose functions cache what the real machine answered.
 _CACHING_MODULES = (

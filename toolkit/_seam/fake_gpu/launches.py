@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import autotuner, jit
 
 from toolkit._seam.inductor import autotuners
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton.interpreter import binding
+from toolkit.patching import Patches
 
 
 def load_without_compiling(patches: Patches) -> None:

@@ -16,7 +16,7 @@ from torch.fx.experimental import proxy_tensor
 
 from toolkit._seam.fake_gpu.dispatch import RedirectCuda
 from toolkit._seam.inductor.watching.names import users_name
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 
 # Dynamo wraps Python floats, random numbers and numpy arrays in CPU tensors.
 _WRAPPED = (sources.FloatTensorSource, sources.RandomValueSource, sources.NumpyTensorSource)

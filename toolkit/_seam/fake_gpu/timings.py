@@ -7,7 +7,7 @@ from torch._inductor import config, scheduler, select_algorithm, utils
 from torch._inductor.codegen import multi_kernel
 from torch._inductor.fx_passes import pad_mm
 
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 
 _TIMES_TEMPLATE_FUSION = hasattr(config, "benchmark_template_fusion")
 

@@ -14,13 +14,13 @@ import triton
 from torch._inductor.runtime import compile_tasks, hints, triton_heuristics
 from triton.backends.compiler import GPUTarget
 
-from toolkit._seam.patching import Patches
-from toolkit._seam.triton.configs import as_config, config_dict
 from toolkit._seam.triton.driver import current_target
 from toolkit._seam.triton.jit import source_class
 from toolkit.digests import digest_of_text
 from toolkit.errors import SeamError
+from toolkit.patching import Patches
 from toolkit.paths import cache_dir
+from toolkit.triton_configs import as_config, config_dict
 
 
 def module_source(kernel: Any) -> str:

@@ -1,4 +1,4 @@
-"""Inductor as a backend: its options, its slots for passes, and the wrappers that it loads."""
+"""Inductor as a backend: its options, heuristics and slots for passes, and the wrappers that it loads."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -7,19 +7,51 @@ from typing import Any
 
 import torch
 from torch._inductor import codecache, compile_fx, config
+from torch._inductor.choices import InductorChoices
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 
-from toolkit._seam.patching import Patches
 from toolkit.errors import SeamError, ToolkitError
+from toolkit.patching import Patches
 
 _PASS_SLOTS = {
     "pre_grad": "pre_grad_custom_pass",
     "joint": "joint_custom_post_pass",
     "post_grad": "post_grad_custom_post_pass",
 }
+
+
+class Choices(InductorChoices):
+    """See `plan.Heuristics`. With `matmuls`, max-autotune has one candidate for a template, and times nothing."""
+
+    def __init__(self, split_scale: float, matmuls: Mapping[Any, Mapping[str, Any]] | None) -> None:
+        super().__init__()
+        self.split_scale, self.matmuls = split_scale, matmuls
+
+    def reduction_split_factor(self, device: Any, length: int, results: int, *args: Any, **kwargs: Any) -> int:
+        factor = super().reduction_split_factor(device, length, results, *args, **kwargs)
+        if self.split_scale == 1 or not (factor > 1 or (results <= 1024 and length >= 4096)):
+            return factor
+        scaled = int(factor * self.split_scale)
+        return max(1, min(scaled, length // 64) if self.split_scale > 1 else scaled)
+
+    def get_flex_attention_fwd_configs(self, *args: Any, **kwargs: Any) -> Any:
+        with config.patch(max_autotune=config.max_autotune and self.matmuls is None):
+            return super().get_flex_attention_fwd_configs(*args, **kwargs)
+
+    def get_flex_attention_bwd_configs(self, *args: Any, **kwargs: Any) -> Any:
+        with config.patch(max_autotune=config.max_autotune and self.matmuls is None):
+            return super().get_flex_attention_bwd_configs(*args, **kwargs)
+
+    def _finalize_template_configs(self, choices: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        candidates = super()._finalize_template_configs(choices, inputs, *args, **kwargs)
+        if self.matmuls is None or not hasattr(inputs, "mnk_hinted"):  # the inputs of a convolution have none
+            return candidates
+        if picked := self.matmuls.get(tuple(inputs.mnk_hinted())):
+            return [c for c in candidates if picked.items() <= c.params.to_kwargs().items()][:1] or candidates
+        return [c for c in candidates if c.template.uid.startswith("aten::")][:1] or candidates
 
 
 def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:

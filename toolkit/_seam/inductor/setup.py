@@ -11,8 +11,8 @@ from torch._dynamo import trace_rules
 from torch._inductor import codecache, compile_fx, config, pattern_matcher, utils
 from torch._inductor.fx_passes import fuse_attention, joint_graph
 
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton import cache
+from toolkit.patching import Patches
 from toolkit.paths import cache_dir
 
 _IMPORTED_LATE = (

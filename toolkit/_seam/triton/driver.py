@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.runtime import _allocation
 
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 from toolkit.paths import naming_cache_errors
 
 

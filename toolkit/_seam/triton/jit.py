@@ -9,11 +9,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import autotuner, jit
 
-from toolkit._seam.triton.configs import as_config
 from toolkit._seam.triton.driver import current_target
 from toolkit.errors import ToolkitError
 from toolkit.records.target import Target
 from toolkit.records.tuning import Config
+from toolkit.triton_configs import as_config
 
 
 def is_kernel(thing: Any) -> bool:

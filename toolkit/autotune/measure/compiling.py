@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from toolkit._seam.triton import cache
 from toolkit._seam.triton.binaries import output_of
-from toolkit.autotune.jobs import Candidate, Outcome
+from toolkit.autotune.jobs import Launchable, Outcome
 from toolkit.kernels import binaries
 
 COMPILER_CRASHED = "the compiler crashed"
@@ -18,7 +18,7 @@ class CompiledCandidate:
     files: tuple[str, dict[str, bytes]] | None
 
 
-def build(candidate: Candidate, export: bool = False) -> Outcome:
+def build(candidate: Launchable, export: bool = False) -> Outcome:
     """Compile into Triton's cache, where the timing worker finds the binary."""
     try:
         compiled = candidate.program.compile(candidate.config)

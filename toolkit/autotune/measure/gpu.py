@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit import machine
-from toolkit.autotune.jobs import Candidate
+from toolkit.autotune.jobs import Launchable
 from toolkit.autotune.measure import clock
 from toolkit.errors import ToolkitError
 from toolkit.records.timing import Timing
@@ -42,7 +42,7 @@ class Gpu:
     def _clock(self) -> clock.GpuClock:
         return clock.GpuClock()
 
-    def load(self, candidate: Candidate) -> Callable[..., object]:
+    def load(self, candidate: Launchable) -> Callable[..., object]:
         """`launch(*args)`."""
         launcher = candidate.program.launcher(candidate.config, self.device.index)
         return partial(launcher, stream=torch.cuda.current_stream().cuda_stream)

@@ -9,13 +9,13 @@ import cloudpickle
 import torch
 
 from toolkit._seam.triton import cache
-from toolkit.autotune.jobs import NOT_RUN, Buffer, Candidate, Job, Outcome
+from toolkit.autotune.jobs import NOT_RUN, Buffer, Job, Launchable, Outcome
 from toolkit.autotune.measure import clock
 from toolkit.autotune.measure.buffers import GuardedBuffers
 from toolkit.autotune.measure.float64 import Float64Reference, RelativeErrors
 from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.space import identity
-from toolkit.kernels.pointers import PointerUses, pointer_uses
+from toolkit.kernels.triton_ir import PointerUses, pointer_uses
 from toolkit.records.timing import Timing
 from toolkit.records.tuning import DEFAULT, Finalist
 
@@ -41,14 +41,14 @@ class TrialRunner:
         self.buffers, self.gpu = GuardedBuffers(job, gpu.device), gpu
         # The handles go, or a stray write could reach the notebook's memory through them.
         self.buffers.job = self.job = replace(job, buffers=tuple(Buffer(None) for _ in job.buffers))
-        self._reference: Candidate | None = None
+        self._reference: Launchable | None = None
         self._learnt = Outcome()
         self._float64: Float64Reference | None = None
         self._errors: dict[str, RelativeErrors] = {}
         self._loaded: dict[tuple[str, str], _Loaded] = {}
         self._launch_us = 0.0
 
-    def learn(self, reference: Candidate) -> Outcome:
+    def learn(self, reference: Launchable) -> Outcome:
         """Learn what is expected. With the user's function, `reference` only says which arguments are outputs."""
         if reference != self._reference:
             self._reference = None
@@ -61,12 +61,12 @@ class TrialRunner:
             self._reference = None if self._learnt.status else reference
         return self._learnt
 
-    def check(self, reference: Candidate, candidate: Candidate) -> Outcome:
+    def check(self, reference: Launchable, candidate: Launchable) -> Outcome:
         """Whether a candidate agrees with the reference."""
         learnt = self.learn(reference)
         return replace(learnt, value=NOT_RUN) if learnt.status else self._check(candidate)
 
-    def trial(self, reference: Candidate, candidate: Candidate, time_if_wrong: bool) -> Outcome:
+    def trial(self, reference: Launchable, candidate: Launchable, time_if_wrong: bool) -> Outcome:
         """Check a candidate, and time it. The value is its median."""
         if time_if_wrong and candidate == reference and (learnt := self.learn(reference)).status:
             return learnt
@@ -76,7 +76,7 @@ class TrialRunner:
         rounds = TRIAL_ROUNDS if self._launch_us < 3000 else 3 if self._launch_us < 50_000 else 1
         return replace(verdict, value=self._time([candidate], rounds)[0].median_us)
 
-    def final(self, reference: Candidate, candidates: Sequence[Candidate]) -> Outcome:
+    def final(self, reference: Launchable, candidates: Sequence[Launchable]) -> Outcome:
         """Check the finalists again, then time them in turns. The value holds a Finalist or an Outcome for each."""
         if (learnt := self.learn(reference)).status:
             return learnt
@@ -93,7 +93,7 @@ class TrialRunner:
             results[place] = Finalist(candidates[place].config, candidates[place].variant, timing, results[place])
         return Outcome(value=results)
 
-    def _check(self, candidate: Candidate) -> Outcome:
+    def _check(self, candidate: Launchable) -> Outcome:
         slack = self.job.slack if candidate.approximate else 0.0
         if candidate.variant != DEFAULT and self._float64 is None and not self._run_in_float64():
             return Outcome("inaccurate", "the GPU has no room for the float64 result that a rewrite is measured by")
@@ -107,7 +107,7 @@ class TrialRunner:
             return Outcome("inaccurate", objection)
         return verdict
 
-    def _error(self, candidate: Candidate) -> float | None:
+    def _error(self, candidate: Launchable) -> float | None:
         """The distance from float64 of the candidate that was checked last."""
         if self._float64 is None:
             return None
@@ -123,7 +123,7 @@ class TrialRunner:
             torch.cuda.empty_cache()
         return self._float64 is not None
 
-    def _load(self, candidate: Candidate) -> _Loaded:
+    def _load(self, candidate: Launchable) -> _Loaded:
         key = candidate.variant, identity(candidate.config)
         if key not in self._loaded:
             if candidate.files:
@@ -149,6 +149,6 @@ class TrialRunner:
             partial(launch, *(self.buffers.args if args is None else args)), self.job.timeout_s
         )
 
-    def _time(self, candidates: Sequence[Candidate], rounds: int) -> list[Timing]:
+    def _time(self, candidates: Sequence[Launchable], rounds: int) -> list[Timing]:
         calls = [partial(self._load(candidate).launch, *self.buffers.args) for candidate in candidates]
         return self.gpu.time_launches(calls, rounds, before=partial(self.buffers.reset, self.buffers.accumulated))

@@ -3,9 +3,8 @@
 from toolkit.autotune.rewrites import rules
 from toolkit.autotune.rewrites.analysis import Shapes, need_float32, need_plain, need_whole_rows
 from toolkit.autotune.rewrites.combine import Variant, describe, rebuild, variants
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import Access, accesses, index, symbol
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.syntax import find, match, text
 from toolkit.autotune.rewrites.twin import float64_twin
 

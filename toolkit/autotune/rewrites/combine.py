@@ -7,8 +7,7 @@ from typing import Any
 
 from toolkit import machine
 from toolkit.autotune.rewrites import seeds
-from toolkit.autotune.rewrites.kernel import Declined, Kernel, need
-from toolkit.autotune.rewrites.registry import REWRITES, lookup
+from toolkit.autotune.rewrites.kernel import REWRITES, Declined, Kernel, lookup, need
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.kernels.source import KernelSource
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from toolkit.autotune.executors import Workers
-from toolkit.autotune.jobs import NOT_RUN, Candidate, Outcome
+from toolkit.autotune.jobs import NOT_RUN, Launchable, Outcome
 from toolkit.autotune.measure.compiling import COMPILER_CRASHED
 from toolkit.autotune.measure.timers import Timer
 from toolkit.autotune.search.store import Store
@@ -44,7 +44,7 @@ class _PendingTrial:
     task: Task
     variant: VariantSearch
     index: int | None
-    candidate: Candidate
+    candidate: Launchable
     trial: Trial
 
 

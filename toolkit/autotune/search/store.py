@@ -63,9 +63,8 @@ class Store:
         # while another process has such a store open it stays as it is.
         with contextlib.suppress(sqlite3.OperationalError):
             run("PRAGMA journal_mode = DELETE")
-        run(
-            "PRAGMA synchronous = OFF"
-        )  # a trial can be run again, and a flush to a file server would hold up the search
+        # A trial can be run again, and a flush to a file server would hold up the search.
+        run("PRAGMA synchronous = OFF")
 
     def trials(self, search: str) -> list[tuple[str, Trial]]:
         """What is known of a search, oldest first, each with its plan. A row that cannot be read is tried again."""

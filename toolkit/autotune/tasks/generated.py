@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from toolkit.autotune import rewrites
-from toolkit.autotune.jobs import Candidate, Job
+from toolkit.autotune.jobs import Job, Launchable
 from toolkit.autotune.rewrites.combine import Rewrites
 from toolkit.autotune.settings import Settings
 from toolkit.autotune.space import Axes, Space, constrain
@@ -81,7 +81,7 @@ def _task(
     searches = [_search(launched, kernel, DEFAULT, Space.of(required, others))]
     twin = None
     if variants and (twin_source := rewrites.float64_twin(kernel.text, kernel.name)):
-        twin = Candidate(kernel.with_text(twin_source), default, "float64")
+        twin = Launchable(kernel.with_text(twin_source), default, "float64")
         searches += [found for variant in variants if (found := _variant_search(launched, variant, settings, axes))]
     about = KernelTuning(
         name,
@@ -99,7 +99,7 @@ def _task(
     )
     task = Task(about, searches, None, digest(launched.args, settings.tolerance), trusted=True, favoured=favoured)
     if launched.buffers:
-        task.reference = Candidate(kernel, default)
+        task.reference = Launchable(kernel, default)
         task.job = Job(
             kernel.key,
             launched.args,
@@ -129,11 +129,11 @@ def _variant_search(
 def _search(
     launched: LaunchedKernel, kernel: GeneratedKernel, name: str, space: Space, approximate: bool = False
 ) -> VariantSearch:
-    def candidate(config: Config) -> Candidate:
+    def candidate(config: Config) -> Launchable:
         if name != DEFAULT or config != space.configs[0]:  # Inductor's own choice has run already
             if reason := kernel.limits.why_illegal(config):
                 raise Pruned(reason)
             check_grid(kernel.bind(config, launched.args)[1])
-        return Candidate(kernel, config, name, approximate)
+        return Launchable(kernel, config, name, approximate)
 
     return VariantSearch(name, space, candidate)

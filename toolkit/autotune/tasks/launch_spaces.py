@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from toolkit.autotune.rewrites.seeds import powers
 from toolkit.autotune.space import Axes, product
 from toolkit.kernels.limits import OPTIONS, ConfigLimits
 from toolkit.kernels.templates import Geometry
@@ -11,10 +12,6 @@ from toolkit.records.tuning import Config, Value
 # Beyond these, a thread's share of a tile is slow to compile, and on no recorded landscape is it worth 1%.
 _MOST_ELEMENTS_A_THREAD, _MOST_IN_WHOLE_ROWS, _MOST_IN_ONE_ROW, _MOST_ACCUMULATORS = 32, 64, 128, 256
 _SMALL_PROBLEM = 1 << 20
-
-
-def _powers(low: int, high: int) -> list[int]:
-    return [1 << n for n in range(max(high, low).bit_length()) if 1 << n >= low]
 
 
 def candidates(limits: ConfigLimits, default: Config, own_axes: Axes, users_axes: Axes) -> list[Config]:
@@ -38,16 +35,14 @@ def candidates(limits: ConfigLimits, default: Config, own_axes: Axes, users_axes
 def _axes(limits: ConfigLimits, default: Config) -> Mapping[str, Sequence[Value]]:
     if limits.geometry and limits.geometry.blocks.keys() <= default.keys():
         return _template_axes(limits.geometry)
-    axes: dict[str, Sequence[Value]] = {"num_warps": _powers(1, 1024 // limits.warp_size)}
+    axes: dict[str, Sequence[Value]] = {"num_warps": powers(1, 1024 // limits.warp_size)}
     if limits.category in ("template", "hand-written"):
         return {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5]}
     for name in default.keys() & limits.size_hints.keys() & limits.largest_blocks.keys():
         largest = min(limits.size_hints[name], limits.largest_blocks[name])
-        axes[name] = _powers(limits.smallest_blocks.get(name, 1), largest)
-    if (
-        limits.category == "cooperative reduction"
-    ):  # its blocks wait for each other, so their number is Inductor's to set
-        axes.pop("XBLOCK", None)
+        axes[name] = powers(smallest := limits.smallest_blocks.get(name, 1), max(largest, smallest))
+    if limits.category == "cooperative reduction":
+        axes.pop("XBLOCK", None)  # its blocks wait for each other, so their number is Inductor's to set
     if "NUM_STAGES" in default:
         axes["NUM_STAGES"] = [1, 2, 3]
     if limits.is_amd:
@@ -62,7 +57,7 @@ def _template_axes(geometry: Geometry) -> Mapping[str, Sequence[Value]]:
             "num_warps": [4, 8],
             "num_stages": [1, 2, 3, 4],
         }
-    blocks = {f"BLOCK_{size}": _powers(16, min(2 * geometry.facts[size] - 1, 256)) for size in "MNK"}
+    blocks = {f"BLOCK_{size}": powers(16, min(2 * max(geometry.facts[size], 16) - 1, 256)) for size in "MNK"}
     return {**blocks, "num_warps": [2, 4, 8], "num_stages": [2, 3, 4, 5]}
 
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from toolkit.autotune.jobs import Candidate, Job
+from toolkit.autotune.jobs import Job, Launchable
 from toolkit.autotune.space import Space, identity
 from toolkit.autotune.strategies import Sampler
+from toolkit.records.target import MAX_GRID
 from toolkit.records.timing import TIE_FRACTION
 from toolkit.records.tuning import DEFAULT, Config, Finalist, KernelTuning, Trial
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
 _ENOUGH, _PATIENCE = 40, 20
 
 
@@ -19,7 +19,7 @@ class Pruned(Exception):
 
 
 def check_grid(grid: Sequence[int]) -> None:
-    for axis, size, limit in zip("xyz", grid, _MAX_GRID, strict=True):
+    for axis, size, limit in zip("xyz", grid, MAX_GRID, strict=True):
         if not 0 <= size <= limit:
             raise Pruned(f"its grid has {size:,} blocks along {axis}, and the limit is {limit:,}")
 
@@ -30,7 +30,7 @@ class VariantSearch:
 
     name: str
     space: Space
-    candidate: Callable[[Config], Candidate]
+    candidate: Callable[[Config], Launchable]
     key: str = ""
     source: str = ""
     explanation: str = ""
@@ -57,16 +57,14 @@ class Task:
     job: Job | None
     conditions: str
     trusted: bool
-    reference: Candidate | None = None
+    reference: Launchable | None = None
     favoured: Sequence[Config] = ()
     trials: dict[tuple[str, str], Trial] = field(default_factory=dict)
-    built: dict[tuple[str, str], Candidate] = field(default_factory=dict)
+    built: dict[tuple[str, str], Launchable] = field(default_factory=dict)
     finalists: list[Finalist] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     started: int = 0
-    tried_beyond: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # the configs that were tried outside a variant's space
+    tried_beyond: set[tuple[str, str]] = field(default_factory=set)  # configs outside a variant's space
     abandoned: bool = False
 
     def put(self, trial: Trial) -> None:
@@ -75,10 +73,9 @@ class Task:
     def variant(self, name: str) -> VariantSearch:
         return next(variant for variant in self.variants if variant.name == name)
 
-    def candidate(self, trial: Trial) -> Candidate:
-        return self.built.get((trial.variant, identity(trial.config))) or self.variant(trial.variant).candidate(
-            trial.config
-        )
+    def candidate(self, trial: Trial) -> Launchable:
+        built = self.built.get((trial.variant, identity(trial.config)))
+        return built or self.variant(trial.variant).candidate(trial.config)
 
     def with_status(self, *statuses: str) -> list[Trial]:
         return [trial for trial in self.trials.values() if trial.status in statuses]

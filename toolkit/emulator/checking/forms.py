@@ -1,27 +1,59 @@
-"""The three forms of an op, each run on the trials in children of its own."""
+"""The three forms of an op, each run on the trials in a child, where one that crashes or hangs costs only itself."""
 
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from toolkit._seam.dynamo.isolation import start_afresh
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.triton.interpreter import binding
 from toolkit.compiler.callables import CompiledFunction
-from toolkit.compiler.places import Cpu, FakeGpu
+from toolkit.compiler.places import Cpu, FakeGpu, InChild, hide_the_gpu
 from toolkit.compiler.plan import Plan
 from toolkit.emulator import launching
-from toolkit.emulator.checking import children, trials
+from toolkit.emulator.checking import trials
 from toolkit.emulator.checking.gpu_worker import GpuWorker
 from toolkit.emulator.checking.trials import CheckTrial, Invocation, Values
 from toolkit.emulator.errors import EmulationError, OutOfBounds
-from toolkit.emulator.numerics import Numerics
 from toolkit.emulator.observer import Launches
+from toolkit.emulator.values import Numerics
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.patching import Patches
+from toolkit.processes import isolated_map, transport
+from toolkit.processes.failures import ChildCrashed
 from toolkit.records.target import Target
+
+T = TypeVar("T")
+
+
+def each(
+    jobs: Sequence[Callable[[], T]],
+    timeout_s: float,
+    where: InChild | None = None,
+    setup: Callable[[Patches], object] = lambda patches: None,
+) -> list[T | ToolkitError]:
+    """Each job's result or error. With no `where`, nothing is compiled."""
+
+    def packed(job: Callable[[], T]) -> transport.Packed:
+        return transport.pack(job())
+
+    if where is None:
+        results = isolated_map(packed, jobs, workers=1, timeout_s=timeout_s, setup=hide_the_gpu)
+    else:
+        results = where.map([partial(packed, job) for job in jobs], timeout_s, setup)
+    return [_as_note(one, timeout_s) if isinstance(one, ToolkitError) else one.unpack() for one in results]
+
+
+def _as_note(error: ToolkitError, timeout_s: float) -> ToolkitError:
+    """A crash in the words of a report, which is about the op."""
+    if not isinstance(error, ChildCrashed):
+        return error
+    how = str(error).split(";")[0].replace("The child process", "it crashed: its process")
+    last = "".join(f" ({line.strip()})" for line in str(error).splitlines()[1:][-1:])
+    return ChildCrashed(f"it did not end in {timeout_s:g} s" if error.timed_out else how + last)
 
 
 @dataclass
@@ -70,7 +102,7 @@ def eager(op: Callable[..., Any], cases: Sequence[CheckTrial], timeout_s: float)
     def job(trial: CheckTrial) -> Run:
         return Run(trials.evaluate(trial, op))
 
-    return children.each([partial(job, trial) for trial in cases], timeout_s)
+    return each([partial(job, trial) for trial in cases], timeout_s)
 
 
 def cpu(op: Callable[..., Any], plan: Plan, cases: Sequence[CheckTrial], timeout_s: float) -> Outcomes:
@@ -93,10 +125,10 @@ def cpu(op: Callable[..., Any], plan: Plan, cases: Sequence[CheckTrial], timeout
     shared = [i for i, trial in enumerate(cases) if trial.recipe.kind != "dynamic"]
     rest = [i for i in range(len(cases)) if i not in shared]
     jobs = [partial(together, [cases[i] for i in shared]), *(partial(alone, i) for i in rest)]
-    batch, *singles = children.each(jobs, timeout_s * 2, Cpu())
+    batch, *singles = each(jobs, timeout_s * 2, Cpu())
     outcomes: dict[int, Any] = {}
     if isinstance(batch, ToolkitError):
-        singles, rest = singles + children.each([partial(alone, i) for i in shared], timeout_s, Cpu()), rest + shared
+        singles, rest = singles + each([partial(alone, i) for i in shared], timeout_s, Cpu()), rest + shared
     else:
         outcomes |= zip(shared, batch, strict=True)
     outcomes |= {i: got if isinstance(got, ToolkitError) else got[0] for i, got in zip(rest, singles, strict=True)}
@@ -148,4 +180,4 @@ def gpu(
         return found
 
     jobs = [partial(job, trial) for trial in cases]
-    return children.each(jobs, timeout_s, FakeGpu(target), Launches(on_launch, emulate).watch)
+    return each(jobs, timeout_s, FakeGpu(target), Launches(on_launch, emulate).watch)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.triton.configs import config_dict
 from toolkit.emulator.errors import EmulationError
 from toolkit.errors import ToolkitError
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.processes import Child, transport
+from toolkit.triton_configs import config_dict
 
 
 class GpuWorker:

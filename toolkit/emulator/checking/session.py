@@ -12,7 +12,7 @@ import torch
 from toolkit._seam.inductor import setup
 from toolkit.compiler.fake_gpu import shim
 from toolkit.compiler.plan import Plan
-from toolkit.emulator.checking import children, comparison, examples, expectations, forms, scales
+from toolkit.emulator.checking import comparison, examples, expectations, forms, scales
 from toolkit.emulator.checking.comparison import Judgement, Limits
 from toolkit.emulator.checking.examples import ExampleInputs
 from toolkit.emulator.checking.expectations import CheckedOp, NotApplicable
@@ -86,12 +86,12 @@ class CheckSession:
 
     def _prepare(self, recipes: Sequence[CaseRecipe]) -> list[CheckTrial | ToolkitError]:
         jobs = [partial(expectations.prepare, self.subject, recipe) for recipe in recipes]
-        (example,) = children.each(jobs[:1], self.timeout_s)
+        (example,) = forms.each(jobs[:1], self.timeout_s)
         if isinstance(example, ChildCrashed):  # its variations would crash or hang as well, each in its turn
             return [example, *[NotApplicable("the example has no result")] * (len(jobs) - 1)]
         if isinstance(example, ToolkitError):
             raise self._invalid(example)
-        return [example, *children.each(jobs[1:], self.timeout_s)]
+        return [example, *forms.each(jobs[1:], self.timeout_s)]
 
     def _invalid(self, error: ToolkitError) -> ToolkitError:
         """With no result for the example there is nothing to check."""
@@ -139,7 +139,7 @@ class CheckSession:
         trial, form, found = min(failures, key=lambda failure: (not failure[0].size, failure[0].size))
         if not found.verdict.note.startswith("it did not end"):
             jobs = [partial(expectations.prepare, self.subject, trial.recipe, call) for call in _crops(trial, found)]
-            smaller = [each for each in children.each(jobs, self.timeout_s) if isinstance(each, CheckTrial)]
+            smaller = [each for each in forms.each(jobs, self.timeout_s) if isinstance(each, CheckTrial)]
             outcomes = self._run([form], smaller)[form] if smaller else []
             again = zip(smaller, map(self._judge, smaller, outcomes), strict=True)
             trial, found = next((pair for pair in again if pair[1].verdict.status == "failed"), (trial, found))

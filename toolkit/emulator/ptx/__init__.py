@@ -16,8 +16,7 @@ from toolkit.emulator.ptx import (  # noqa: F401  (each enters its instructions 
     integers,
 )
 from toolkit.emulator.ptx.binding import Element, execute
-from toolkit.emulator.ptx.errors import PtxError
-from toolkit.emulator.ptx.syntax import Tokens
+from toolkit.emulator.ptx.syntax import PtxError, Tokens
 
 __all__ = ["PtxError", "approximate_instructions", "evaluate"]
 

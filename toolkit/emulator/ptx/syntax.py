@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from toolkit.emulator.ptx.errors import PtxError
+from toolkit.errors import ToolkitError
 
 MAX_CHARACTERS, MAX_DEPTH = 200_000, 64
 
@@ -20,6 +20,10 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _INTEGER = re.compile(r"(?:0[xX](?P<x>[\da-fA-F]{1,16})|0[bB](?P<b>[01]{1,64})|(?P<o>0[0-7]{0,22})|([1-9]\d{0,19}))U?")
+
+
+class PtxError(ToolkitError):
+    """Inline PTX is malformed, does not fit its operands, or lies outside what the evaluator covers."""
 
 
 class Token(NamedTuple):

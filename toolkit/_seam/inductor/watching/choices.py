@@ -6,7 +6,7 @@ from typing import Any
 from torch._inductor import config, ir, select_algorithm
 
 from toolkit._seam.inductor.watching.origins import Origins
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 from toolkit.records.compilation import Candidate
 from toolkit.records.drafts import ChoiceDraft, GraphDraft
 

@@ -12,19 +12,19 @@ from torch._inductor.codegen.triton_combo_kernel import ComboKernel
 from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.watching import accesses, sizes
+from toolkit._seam.inductor.watching import sizes
 from toolkit._seam.inductor.watching.origins import Origins
 from toolkit._seam.inductor.watching.signatures import Signatures
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 from toolkit.records.drafts import GraphDraft, KernelDraft
-from toolkit.records.kernel import Access, Argument, Launch, outgrows_int32
+from toolkit.records.kernel import Argument, Launch, MemoryAccess, outgrows_int32
 
 
 class KernelWatcher:
-    """Adds each kernel and launch to the current graph. `describe(argument, kind, buffer, index)` makes an Access."""
+    """Adds each kernel and launch to the graph. `describe(argument, kind, buffer, index)` makes a MemoryAccess."""
 
     def __init__(
-        self, patches: Patches, origins: Origins, draft: Callable[[], GraphDraft], describe: Callable[..., Access]
+        self, patches: Patches, origins: Origins, draft: Callable[[], GraphDraft], describe: Callable[..., MemoryAccess]
     ) -> None:
         self.origins, self.draft, self.describe, self.signatures = origins, draft, describe, Signatures(patches)
 
@@ -118,7 +118,7 @@ class KernelWatcher:
         for part in parts:
             for argument, kind, buffer, index, variable, in_reduction, node in vars(part).get("toolkit_accesses", ()):
                 if argument in new.tensor_bytes and (kind == "load" or buffer not in part.removed_buffers):
-                    access = self.describe(argument, kind, buffer, accesses.index_of(part, buffer, index, in_reduction))
+                    access = self.describe(argument, kind, buffer, sizes.index_of(part, buffer, index, in_reduction))
                     new.accesses.append((access, variable, self.origins.known.get(node)))
 
     def _describe_cpp(self, kernel: KernelDraft, source: str, nodes: Any, args: Any) -> None:
@@ -144,10 +144,12 @@ class KernelWatcher:
                         kernel.accesses.append((_cpp_access(argument, direction, dep), None, None))
 
 
-def _cpp_access(argument: str, direction: str, dep: Any) -> Access:
+def _cpp_access(argument: str, direction: str, dep: Any) -> MemoryAccess:
     kind: Any = "atomic" if dep.mode and direction == "store" else direction
     ranges, touched = {str(name): str(size) for name, size in dep.ranges.items()}, sizes.dependency_bytes(dep)
-    return Access(argument, kind, expression=str(dep.index), ranges=ranges, indirect=dep.is_indirect(), bytes=touched)
+    return MemoryAccess(
+        argument, kind, expression=str(dep.index), ranges=ranges, indirect=dep.is_indirect(), bytes=touched
+    )
 
 
 def _value(argument: Any) -> int | None:

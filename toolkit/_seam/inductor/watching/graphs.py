@@ -13,8 +13,8 @@ from torch._inductor import async_compile, compile_fx, config, graph, output_cod
 from torch._inductor.codegen import multi_kernel
 
 from toolkit._seam.inductor.watching.names import users_name
-from toolkit._seam.patching import Patches
 from toolkit.errors import ToolkitError
+from toolkit.patching import Patches
 
 
 def watch_graphs(patches: Patches, around_frame: Callable[[fx.GraphModule], Any]) -> None:

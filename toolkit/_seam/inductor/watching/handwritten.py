@@ -13,8 +13,8 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import FixedGrid
 from triton.runtime import autotuner, jit
 
-from toolkit._seam.patching import Patches
 from toolkit._seam.triton.jit import Specialisation, refuse_gluon, specialise
+from toolkit.patching import Patches
 
 
 def watch_launches(patches: Patches, runs_kernels: bool, report: Callable[..., None]) -> None:

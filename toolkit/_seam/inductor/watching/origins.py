@@ -11,7 +11,7 @@ from torch._inductor.codegen import common
 from torch._inductor.virtualized import V
 
 from toolkit._seam.inductor.watching.names import op_name
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 from toolkit.records.kernel import Origin
 
 # Newer versions keep a second table of lowerings, which they look in first.

@@ -7,7 +7,7 @@ from torch import fx
 from torch._inductor import compile_fx, pattern_matcher
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 
 _STAGES = {
     "_recursive_pre_grad_passes": "pre-grad",

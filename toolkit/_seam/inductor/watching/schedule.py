@@ -8,7 +8,7 @@ from torch._inductor import debug, dependencies, ir, scheduler
 from torch._inductor.virtualized import V
 
 from toolkit._seam.inductor.watching import origins, sizes
-from toolkit._seam.patching import Patches
+from toolkit.patching import Patches
 from toolkit.records.compilation import ExternCall
 from toolkit.records.drafts import FusionGroup, GraphDraft, IrOperation
 

@@ -8,8 +8,8 @@ from torch._inductor.codegen import common, triton, triton_combo_kernel, triton_
 from torch._inductor.virtualized import V
 
 from toolkit._seam.inductor.watching import sizes
-from toolkit._seam.patching import Patches
 from toolkit.errors import SeamError
+from toolkit.patching import Patches
 from toolkit.records.drafts import GraphDraft, KernelDraft
 from toolkit.records.kernel import Argument
 

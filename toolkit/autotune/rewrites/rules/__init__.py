@@ -1,24 +1,7 @@
-"""The built-in rewrites, one to a module. Importing a module registers its rewrite."""
+"""The built-in rewrites. Importing a module registers those in it."""
 
-from toolkit.autotune.rewrites.rules import (  # noqa: F401
-    approximations,
-    block_max,
-    evict_first,
-    hoist_loads,
-    join_channels,
-    looped,
-    native_max,
-    one_pass,
-    peel_rows,
-    prefetch,
-    quick_erf,
-    quick_exp,
-    quick_sigmoid,
-    quick_tanh,
-    row_pieces,
-    row_reciprocal,
-    share_planes,
-    shared_count,
-    uniform_index,
-    whole_blocks,
-)
+import pkgutil
+from importlib import import_module
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -2,9 +2,8 @@
 
 from toolkit.autotune.rewrites.analysis import Shapes, need_float32
 from toolkit.autotune.rewrites.helpers import LOG2_E, RECIPROCAL
-from toolkit.autotune.rewrites.kernel import Kernel, need
-from toolkit.autotune.rewrites.registry import rewrite
-from toolkit.autotune.rewrites.rules.quick_sigmoid import sigmoids
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
+from toolkit.autotune.rewrites.rules.quick_math import sigmoids
 from toolkit.autotune.rewrites.syntax import find, text
 
 

@@ -4,8 +4,7 @@ import ast
 
 from toolkit.autotune.rewrites.analysis import is_row_mask, need_float32, need_whole_rows
 from toolkit.autotune.rewrites.helpers import LOG2_E, ROW_MAX
-from toolkit.autotune.rewrites.kernel import Kernel, need
-from toolkit.autotune.rewrites.registry import rewrite
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.syntax import calls, find, match, reads, text, writes
 
 # A term's error grows with its distance from the maximum, while its share of the sum falls far faster.

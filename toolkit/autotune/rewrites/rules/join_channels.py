@@ -5,10 +5,9 @@ import ast
 import sympy
 
 from toolkit.autotune.rewrites.analysis import Shapes, is_row_mask, need_whole_rows
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import Access, Quotient, Remainder, accesses, index, names_in, symbol
 from toolkit.autotune.rewrites.moments import moments
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two, powers
 from toolkit.autotune.rewrites.syntax import expression, find, integer, reads, replaced, statements, text, writes
 from toolkit.autotune.rewrites.welford import count_by_turns, welfords

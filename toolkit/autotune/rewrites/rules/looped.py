@@ -3,10 +3,9 @@
 import ast
 
 from toolkit.autotune.rewrites.analysis import Shapes, has_tail, need_whole_rows, reduced_axis
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.lanes import need_independent_lanes
 from toolkit.autotune.rewrites.memory import accesses, index, names_in, symbol
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import powers
 from toolkit.autotune.rewrites.syntax import callee, calls, find, reads, statements, text, writes
 

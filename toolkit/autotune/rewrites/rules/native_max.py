@@ -2,8 +2,7 @@
 
 from toolkit.autotune.rewrites.analysis import need_float32
 from toolkit.autotune.rewrites.helpers import ROW_MAX
-from toolkit.autotune.rewrites.kernel import Kernel, need
-from toolkit.autotune.rewrites.registry import rewrite
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 
 
 @rewrite

@@ -4,11 +4,10 @@ import ast
 
 from toolkit.autotune.rewrites.analysis import need_whole_rows
 from toolkit.autotune.rewrites.helpers import ROW_MAX
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.lanes import set_row_block
 from toolkit.autotune.rewrites.memory import accesses, index, names_in, reads_back
 from toolkit.autotune.rewrites.moments import correct_means, moments
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two, powers, rows_on_chip
 from toolkit.autotune.rewrites.syntax import calls, find, replaced, statements, text
 from toolkit.autotune.rewrites.welford import welfords

@@ -5,11 +5,10 @@ import ast
 import sympy
 
 from toolkit.autotune.rewrites.analysis import Shapes, has_tail, need_whole_rows
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.lanes import Part, need_independent_lanes, row_block, set_row_block, split_rows
 from toolkit.autotune.rewrites.memory import Access, accesses, index, is_multiple, names_in, reads_back, symbol
 from toolkit.autotune.rewrites.moments import correct_means
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two, rows_on_chip
 from toolkit.autotune.rewrites.syntax import calls, expression, reads, replaced, statements, text, writes
 

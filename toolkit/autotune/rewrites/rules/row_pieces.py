@@ -1,11 +1,10 @@
 """Rows whose length is far from a power of two, with few idle lanes."""
 
 from toolkit.autotune.rewrites.analysis import has_tail, need_plain
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.lanes import Part, need_independent_lanes, row_block, set_row_block, split_rows
 from toolkit.autotune.rewrites.memory import reads_back
 from toolkit.autotune.rewrites.moments import correct_means
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import power_of_two
 
 _NARROWEST_PIECE = 16

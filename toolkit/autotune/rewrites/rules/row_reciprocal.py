@@ -1,8 +1,7 @@
 """One division a row."""
 
 from toolkit.autotune.rewrites.analysis import Shapes, need_float32, need_plain
-from toolkit.autotune.rewrites.kernel import Kernel
-from toolkit.autotune.rewrites.registry import rewrite
+from toolkit.autotune.rewrites.kernel import Kernel, rewrite
 from toolkit.autotune.rewrites.syntax import find, text
 
 # The reciprocal of a subnormal number overflows, so such a divisor is scaled up first.

@@ -6,9 +6,8 @@ import math
 import sympy
 
 from toolkit.autotune.rewrites.analysis import need_plain
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import Quotient, Remainder, accesses, index, symbol
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import powers
 from toolkit.autotune.rewrites.syntax import (
     calls,

@@ -1,8 +1,7 @@
 """Welford's running variance with no division an element."""
 
 from toolkit.autotune.rewrites.analysis import need_whole_rows
-from toolkit.autotune.rewrites.kernel import Kernel, need
-from toolkit.autotune.rewrites.registry import rewrite
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.welford import count_by_turns, welfords
 
 

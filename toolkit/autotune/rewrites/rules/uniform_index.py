@@ -4,9 +4,8 @@ import ast
 import re
 
 from toolkit.autotune.rewrites.analysis import Shapes, need_plain
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import accesses
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.seeds import powers
 from toolkit.autotune.rewrites.syntax import integer, match, replaced, statements, text, writes
 

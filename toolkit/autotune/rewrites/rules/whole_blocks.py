@@ -3,9 +3,8 @@
 import ast
 
 from toolkit.autotune.rewrites.analysis import need_plain
-from toolkit.autotune.rewrites.kernel import Kernel, need
+from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import accesses, index, symbol
-from toolkit.autotune.rewrites.registry import rewrite
 from toolkit.autotune.rewrites.syntax import expression, find, match, renamed, statements, text
 
 
