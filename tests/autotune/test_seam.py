@@ -11,6 +11,7 @@ import triton
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import compile_tasks
 from torch.nn.attention.flex_attention import flex_attention
+from triton.backends.compiler import GPUTarget
 
 from tests.autotune import kernels
 from tests.support import on_target
@@ -23,9 +24,11 @@ from toolkit.compiler.callables import CompiledFunction
 from toolkit.compiler.plan import Heuristics, Plan
 from toolkit.emulator.launching import run_generated
 from toolkit.kernels import templates
+from toolkit.kernels.building import build_all
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.kernels.handwritten import HandWrittenKernel, KernelCopy, Pointer
 from toolkit.kernels.triton_ir import PointerUses, pointer_uses
+from toolkit.processes import Child
 from toolkit.records.target import TARGETS
 
 pytestmark = pytest.mark.contract
@@ -174,6 +177,18 @@ def test_a_winner_is_the_binary_that_was_timed_and_inductor_searches_no_further(
 
     launched, timed, count = on_target("h100", work)
     assert launched == timed and count == 1
+
+
+def test_a_timing_worker_finds_what_the_build_pool_compiled(softmax, tmp_path, monkeypatch):
+    """Otherwise it compiles every trial again, one at a time. Inductor changes the ptxas after Triton has seen one."""
+    triton.compiler.make_backend(GPUTarget("cuda", 90, 32)).hash()
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo another\nexec {triton.knobs.nvidia.ptxas.path} "$@"\n')
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    key = partial(lambda kernel: kernel.compile(kernel.limits.proposed[0]).hash, softmax)
+    with Child(lambda: lambda job: job(), spawn=True) as worker:
+        assert build_all([key]) == [worker.ask(key)]
 
 
 def test_a_kernel_from_a_cache_that_was_moved_is_loaded_again(softmax, tmp_path, monkeypatch):

@@ -29,5 +29,6 @@ def build_all(jobs: Sequence[Callable[[], T]]) -> list[T | ToolkitError]:
 
 
 def _start_worker() -> Callable[[Callable[[], T]], T]:
+    cache.follow_environment()
     os.nice(5)  # the process that times must never wait for a core
     return lambda job: job()

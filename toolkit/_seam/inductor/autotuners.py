@@ -93,6 +93,7 @@ def load_fixed(source: str, name: str, config: Any, device: int | None) -> Any:
         kernel.triton_meta["device"] = device
     inductors, dropped = kernel._create_compile_options, _options_that_inductor_drops(config, _gpu_target(kernel))
     kernel._create_compile_options = lambda *args: inductors(*args) | dropped
+    _use_inductors_ptxas()
     kernel.precompile()
     return kernel
 
@@ -143,6 +144,11 @@ def largest_blocks() -> dict[str, int]:
     return {f"{prefix}BLOCK": size for prefix, size in hints.TRITON_MAX_BLOCK.items()}
 
 
+def _use_inductors_ptxas() -> None:
+    """Inductor prefers torch's own, where the wheel has one. It looks once, but a worker's environment changes."""
+    compile_tasks._set_triton_ptxas_path.__wrapped__()
+
+
 def _gpu_target(kernel: Any) -> Any:
     device = kernel.device_props
     return GPUTarget(device.type, device.cc, device.warp_size or 32)
@@ -160,7 +166,7 @@ def compile_config(kernel: Any, config: Any) -> Any:
     config, target = as_config(config), _gpu_target(kernel)
     if kernel.fn.fn is None:  # it came from one of Inductor's compile workers, which strip the function
         kernel = load(module_source(kernel), name_of(kernel))
-    compile_tasks._set_triton_ptxas_path()  # Inductor prefers torch's own ptxas, where the wheel has one
+    _use_inductors_ptxas()
     with current_target(target), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # Inductor passes its own setting
         meta = kernel._create_compile_meta(config)

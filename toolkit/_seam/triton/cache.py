@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from triton.backends.nvidia import compiler
 from triton.runtime import cache
 
 
@@ -23,3 +24,11 @@ def warm_up() -> None:
     """Do now what every first compilation does, such as hashing Triton's library. It does not touch CUDA."""
     import_module("triton.compiler.code_generator")
     cache.triton_key()
+
+
+def follow_environment() -> None:
+    """Make the cache keys name the ptxas that the environment picks now. Triton remembers the first one's version.
+
+    A worker that times finds the binaries of those that build only if their keys agree.
+    """
+    compiler.get_ptxas_version.cache_clear()

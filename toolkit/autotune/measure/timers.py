@@ -42,16 +42,17 @@ class LocalLink:
         self._start = partial(Child, partial(Worker.start, index), spawn=True, quiet=True)
         self._key = (index, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._lock = threading.Lock()
-        self._child, self._has_environment, self._is_closed = _take_idle(self._key) or self._start(), False, False
+        self._child, self._is_closed = _take_idle(self._key) or self._start(), False
+        self._environment: dict[str, str] = {}
 
     def call(self, *request: Any) -> tuple[Outcome, bool]:
         child = self._child
-        if not self._has_environment:
+        if (environment := dict(os.environ)) != self._environment:  # Inductor sets variables as it compiles
             try:
-                child.ask(("adopt_environment", dict(os.environ)), _SILENCE_S)
+                child.ask(("adopt_environment", environment), _SILENCE_S)
             except ToolkitError as error:
                 raise ToolkitError(f"The worker that times on the GPU did not start. {error}") from None
-            self._has_environment = True
+            self._environment = environment
         try:
             outcome, is_lost = child.ask(request, _SILENCE_S)
         except ChildCrashed as error:
@@ -62,7 +63,7 @@ class LocalLink:
             child.close()
             with self._lock:
                 if not self._is_closed:
-                    self._child, self._has_environment = self._start(), False
+                    self._child, self._environment = self._start(), {}
         return outcome, is_lost
 
     def close(self, abruptly: bool) -> None:
@@ -70,7 +71,7 @@ class LocalLink:
             self._is_closed = True
         if abruptly:
             self._child.kill()  # the request under way then closes it
-        elif not (self._has_environment and self.call("close")[1]):
+        elif not (self._environment and self.call("close")[1]):
             _end_idle(self._key)
             expiry = threading.Timer(_IDLE_S, _end_idle, [self._key])
             expiry.daemon = True

@@ -52,6 +52,7 @@ class Worker:
         own = {name: os.environ[name] for name in ("PYTHONPATH", "OMP_NUM_THREADS") if name in os.environ}
         os.environ.clear()
         os.environ.update(environment | own)
+        cache.follow_environment()
         return Outcome()
 
     def gpu_name(self) -> Outcome:
