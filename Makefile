@@ -6,6 +6,10 @@ CXX ?= g++
 TORCH := 2.14.1
 OTHER_TORCHES := 2.11 2.16
 JOBS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$(( n > 8 ? 8 : n )))
+# The layers, the released API and files, the compile path, the tuner's decisions, and a test of each capability.
+QUICK := $(addprefix tests/, test_layers.py test_released.py test_files.py compiler autotune/test_decisions.py \
+	autotune/test_buffers.py codegen/test_kernels.py emulator/test_interpreter.py emulator/test_faults.py \
+	lowering/test_language.py lowering/test_substitute.py rewrites/test_interface.py)
 
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
@@ -21,7 +25,7 @@ tour: .venv/.ready
 	@$(BIN)/python -m tests.course tour
 
 quick: lint
-	$(BIN)/python $(PYTEST) -m 'quick and not gpu'
+	$(BIN)/python $(PYTEST) -q $(QUICK)
 
 test: .venv/.ready
 	$(BIN)/python $(PYTEST)
