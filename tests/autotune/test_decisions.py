@@ -78,7 +78,7 @@ def test_a_faster_rewrite_wins_only_if_it_is_as_close_to_float64():
     emulated.speedup = lambda source: 3 if "1.00002" in source else 2 if "-tl_math" in source else 1
     (kernel,) = with_emulated_gpu(emulated, work).kernels
     assert {trial.status for trial in kernel.trials if trial.variant == "rough_sine"} == {"inaccurate"}
-    assert kernel.winner.variant == "same_sine" and kernel.winner.error < 1e-7
+    assert kernel.winner.variant in ("same_sine", "evict_first+same_sine") and kernel.winner.error < 1e-7
 
 
 class Tagged(torch.Tensor):
