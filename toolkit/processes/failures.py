@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from toolkit._seam.exceptions import traced_frames, wrapped_by
 from toolkit.errors import ToolkitError
 from toolkit.paths import storage_error
 from toolkit.user_code import TOOLKIT, TORCH, frames_of, is_users, place_of
@@ -54,7 +55,7 @@ def shorten(error: BaseException) -> ToolkitError:
             return ToolkitError(str(own))
     if storage := storage_error("\n".join(map(str, chain))):
         return storage
-    root = next((link for link in chain if not hasattr(link, "inner_exception")), chain[-1])
+    root = next((link for link in chain if not wrapped_by(link)), chain[-1])
     lines = _BOILERPLATE.split(str(root))[0].strip().splitlines()
     kept = lines if len(lines) <= 6 else [*lines[:3], "...", *lines[-2:]]
     message = "\n".join(line[:300] for line in kept)
@@ -73,13 +74,13 @@ def shorten(error: BaseException) -> ToolkitError:
 
 def _inner(error: BaseException) -> BaseException | None:
     hidden = None if error.__suppress_context__ and isinstance(error, ToolkitError) else error.__context__
-    return getattr(error, "inner_exception", None) or error.__cause__ or hidden
+    return wrapped_by(error) or error.__cause__ or hidden
 
 
 def _blame_inductor(chain: list[BaseException], summary: str) -> str | None:
     """The message for an error that Inductor's own code raised while it compiled. None for any other error."""
-    wrapped = [link for link in chain if not hasattr(link, "inner_exception")]
-    if not wrapped or not hasattr(chain[0], "inner_exception") or isinstance(wrapped[0], OSError):
+    wrapped = [link for link in chain if not wrapped_by(link)]
+    if not wrapped or not wrapped_by(chain[0]) or isinstance(wrapped[0], OSError):
         return None
     cause = wrapped[0]
     files = [frame.filename for frame in traceback.extract_tb(cause.__traceback__)]
@@ -107,7 +108,7 @@ def _blame_inductor(chain: list[BaseException], summary: str) -> str | None:
 
 def _users_line(chain: list[BaseException]) -> str:
     for link in reversed(chain):
-        frames = traceback.extract_tb(link.__traceback__) + list(getattr(link, "real_stack", None) or ())
+        frames = traceback.extract_tb(link.__traceback__) + traced_frames(link)
         for frame in reversed(frames):
             if is_users(frame.filename) and frame.line:
                 return f"\n  at {Path(frame.filename).name}, line {frame.lineno}: {frame.line.strip()}"
