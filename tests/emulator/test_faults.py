@@ -117,11 +117,25 @@ def test_an_operation_that_triton_renames_or_adds_is_noticed():
     inherited = """
         get_program_id get_num_programs make_range reshape trans gather expand_dims broadcast cat split print barrier
         idiv dot_scaled make_block_ptr advance tensor_pointer_load tensor_pointer_store atomic_load atomic_store
-        atomic_poll load store descriptor_load descriptor_store descriptor_gather descriptor_scatter
+        load store descriptor_load descriptor_store descriptor_gather descriptor_scatter
     """
     theirs = {name for name in vars(InterpreterBuilder) if name.startswith("create_")} - vars(ProgramBuilder).keys()
     assert "create_fadd" in theirs
     assert {name.removeprefix("create_") for name in theirs} - OPERATIONS.keys() <= {*inherited.split()}
+
+
+@pytest.mark.skipif(not hasattr(tl, "atomic_poll"), reason="came with Triton 3.9")
+def test_a_poll_for_a_later_program_raises_and_does_not_hang():
+    @triton.jit
+    def relay(flags, step):
+        tl.atomic_poll(flags + tl.program_id(0) + step, 1)
+        tl.store(flags + tl.program_id(0) + 1, 1)
+
+    flags = torch.tensor([1, 0, 0], dtype=torch.int32)
+    with pytest.raises(tk.ToolkitError, match="waits for a later program"):
+        tk.emulate(relay, flags, 2, grid=(1,))
+    tk.emulate(relay, flags, 0, grid=(2,))
+    assert flags.tolist() == [1, 1, 1]
 
 
 def test_an_integer_that_overflows_its_declared_type_is_refused():

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder
 
 OPERATION_PREFIX = "create_"
@@ -86,6 +87,13 @@ class ProgramBuilder(InterpreterBuilder):
 
     def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *_: Any) -> Any:
         return self.memory.update(pointer, None, self.operations["swap_if_equal"], expected, value)
+
+    def create_atomic_poll(self, pointer: Any, expected: Any, timeout_ns: Any, *_: Any) -> Any:
+        """No other program runs meanwhile, so a poll that fails once would fail for ever."""
+        matched = self.create_icmpEQ(self.memory.load(pointer, None, None), expected)
+        if isinstance(timeout_ns, ir.value):  # the front end passes an empty one for no timeout
+            self.create_require(matched, "tl.atomic_poll waits for a later program. Wait in a while loop instead")
+        return matched
 
     def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Any, offsets: Any) -> None:
         pointer, mask = descriptor.materialize_pointers(offsets)
