@@ -1,8 +1,8 @@
-"""Finding the user's own lines in a stack, and behind a graph node."""
+"""Finding the user's own lines in a stack, and the line and module behind a graph node."""
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +43,23 @@ def file_label(file: str) -> str:
 
 
 def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
-    """The (file, line, text) of each call that led to a node, outermost first.
+    """The (file, line, text) of each call that led to a node, outermost first."""
+    return _FRAME.findall(_nearest(node, lambda meta: meta.get("stack_trace")).get("stack_trace") or "")
 
-    A node that a pass made may have no trace. The nearest node that uses it is from the same line, as a rule.
-    """
+
+def module_of(node: fx.Node) -> str:
+    """The path of the innermost module that led to a node, or to the forward node that it differentiates."""
+    keys = "fwd_nn_module_stack", "nn_module_stack"
+    meta = _nearest(node, lambda meta: any(key in meta for key in keys))
+    stack = meta.get(keys[0]) or meta.get(keys[1])
+    return next(reversed(stack.values()))[0] if stack else ""
+
+
+def _nearest(node: fx.Node, has_answer: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    """A node that a pass made may have no metadata. The nearest node that uses it is from the same line, as a rule."""
     level = [node]
     for _ in range(4):
-        if trace := next((n.meta["stack_trace"] for n in level if n.meta.get("stack_trace")), None):
-            return _FRAME.findall(trace)
+        if meta := next((n.meta for n in level if has_answer(n.meta)), None):
+            return meta
         level = [user for n in level for user in n.users][:16]
-    return []
+    return {}

@@ -125,7 +125,7 @@ class _Inspection:
         from toolkit.compiler.places import InChild
 
         call, plan = self.call, plan_for_tool(self.call.fn, self.options, self.dynamic)
-        recorder = Recorder(runs_kernels=not isinstance(where, InChild), backward=call.backward)
+        recorder = Recorder(runs_kernels=not isinstance(where, InChild), backward=call.backward, fn=call.fn)
 
         def run(compiled: Any) -> CompilationRecord:
             try:

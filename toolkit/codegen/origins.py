@@ -9,7 +9,7 @@ from torch import fx
 
 from toolkit._seam.inductor.watching.names import op_name
 from toolkit.records.kernel import Origin
-from toolkit.user_code import TOOLKIT, TORCH, file_label, frames_of, place_of
+from toolkit.user_code import TOOLKIT, TORCH, file_label, frames_of, module_of, place_of
 
 
 def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: Any) -> Origin:
@@ -24,6 +24,7 @@ def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: A
         tuple(prefix + source.name for source in _producers(node)),
         "extern" if extern_call else "lowered",
         extern_call or _author(lowering),
+        module_of(node),
     )
 
 

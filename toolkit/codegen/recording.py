@@ -16,6 +16,7 @@ from toolkit._seam.inductor.watching import choices, definitions, graphs, origin
 from toolkit.codegen import accesses, kernel_records, schedules
 from toolkit.codegen.direct_launches import LaunchesOutsideGraphs
 from toolkit.codegen.fx_text import module_text
+from toolkit.codegen.module_paths import ModulePaths
 from toolkit.codegen.origins import origin_of
 from toolkit.codegen.pass_changes import PassRecorder
 from toolkit.compiler.compiling import Observer
@@ -32,10 +33,13 @@ _INCIDENTAL = re.compile(r"(?m)^# (AOT ID|kernel path|Original path):.*\n")
 
 
 class Recorder(Observer):
-    """Without `runs_kernels` it is in a child, which runs no more than it takes to reach every graph."""
+    """Without `runs_kernels` it is in a child, which runs no more than it takes to reach every graph.
 
-    def __init__(self, runs_kernels: bool, backward: bool) -> None:
-        self.runs_kernels, self.backward = runs_kernels, backward
+    Module paths start at `fn`, if that is a module.
+    """
+
+    def __init__(self, runs_kernels: bool, backward: bool, fn: Any = None) -> None:
+        self.runs_kernels, self.backward, self._fn = runs_kernels, backward, fn
         self.graphs: list[GraphDraft] = []
         self.breaks: list[GraphBreak] = []
         self.guesses: list[str] = []
@@ -50,6 +54,7 @@ class Recorder(Observer):
             graphs.skip_cpp_builds(patches)
             setup.compile_backward_at_once(self.backward)
             self._values = outputs.GraphOutputs(dispatch.host_device(), lambda: bool(self.breaks))
+        self.modules = ModulePaths(patches, self._fn)
         self._origins = origins.Origins(patches, origin_of)
         self._direct = LaunchesOutsideGraphs(patches, self.runs_kernels)
         PassRecorder(patches, lambda found: self._draft().passes.append(found))
@@ -93,6 +98,7 @@ class Recorder(Observer):
         if self._values and self._frames:
             made_up = self._values.invented + ["a hand-written kernel"] * self._direct.skipped
             self.guesses += [f"{op} cannot run with no GPU, so later graphs may follow wrong values" for op in made_up]
+        self.modules.label(module)
         forward = GraphDraft(self._frames, "forward", module_text(module))
         self._frames += 1
         self._open.append(forward)

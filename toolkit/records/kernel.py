@@ -26,7 +26,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Origin:
-    """A node of the graph that Inductor lowered. `decomposed_from` is the op that it is a piece of, if any."""
+    """A node of the graph that Inductor lowered. `decomposed_from` is the op that it is a piece of, if any.
+
+    `module` is a path such as "layers.0.mlp".
+    """
 
     node: str
     op: str
@@ -35,6 +38,7 @@ class Origin:
     inputs: tuple[str, ...] = field(default=(), repr=False)
     fate: Literal["lowered", "extern"] = field(default="lowered", repr=False)
     by: str = field(default="", repr=False)
+    module: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return f"{self.decomposed_from or self.op}{f' at {self.place}' if self.place else ''}"
