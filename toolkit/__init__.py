@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from toolkit.loading import load
     from toolkit.lowering import compute, define, inline_asm, pointwise, register, substitute
     from toolkit.machine import environment
+    from toolkit.profiler import profile
     from toolkit.widgets import explore
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ _HOMES = {
     "loading": ("load",),
     "lowering": ("compute", "define", "inline_asm", "pointwise", "register", "substitute"),
     "machine": ("environment",),
+    "profiler": ("profile",),
     "widgets": ("explore",),
 }
 
@@ -46,6 +48,7 @@ __all__ = [
     "inspect",
     "load",
     "pointwise",
+    "profile",
     "register",
     "substitute",
     "tune",

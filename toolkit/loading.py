@@ -11,6 +11,7 @@ _WRAPPERS = {
     "CheckRecord": ("toolkit.emulator.checking.report", "Report"),
     "Comparison": ("toolkit.autotune.benching", "Bench"),
     "CompilationRecord": ("toolkit.codegen.compilation", "loaded"),
+    "ProfileRecord": ("toolkit.profiler.result", "loaded"),
     "SweepRecord": ("toolkit.autotune.sweep", "Sweep"),
     "TuningRecord": ("toolkit.autotune.result", "Tuning"),
 }

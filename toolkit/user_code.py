@@ -1,9 +1,13 @@
 """Finding the user's own lines in a stack, and the line and module behind a graph node."""
 
+import contextlib
+import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,7 +17,7 @@ from toolkit.records.kernel import Place
 
 TORCH, TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/"
 _LIBRARIES = (str(Path(TORCH).parent), str(Path(re.__file__).parents[1]))
-_COMPILER = (TORCH, *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering")))
+_COMPILER = (TORCH, *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering", "profiler")), f"{TOOLKIT}patching.py")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.*))?')
 
 
@@ -28,11 +32,25 @@ def place_of(frames: Iterable[tuple[str, Any, str | None]]) -> Place | None:
     Unlike `is_users`, this takes a library's line: a model's ops are written where its layers are.
     """
     stack = list(frames)
-    own = [frame for frame in stack if not frame[0].startswith((*_COMPILER, "<")) or frame[0].startswith("<ipython")]
+    own = [frame for frame in stack if not _is_compilers(frame[0])]
     if not stack:
         return None
     file, line, text = (own or stack)[-1]
     return Place(file_label(file), int(line or 0), (text or "").strip())
+
+
+def running_line(outermost: CodeType) -> Place | None:
+    """The innermost line on the stack that is not the compiler's, inside a call of `outermost`."""
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is outermost:
+            break
+        if not _is_compilers(file := frame.f_code.co_filename):
+            return place_of([(file, line, linecache.getline(file, line or 0))])
+    return None
+
+
+def _is_compilers(file: str) -> bool:
+    return file.startswith((*_COMPILER, "<", contextlib.__file__)) and not file.startswith("<ipython")
 
 
 def file_label(file: str) -> str:
@@ -61,5 +79,7 @@ def _nearest(node: fx.Node, has_answer: Callable[[dict[str, Any]], Any]) -> dict
     for _ in range(4):
         if meta := next((n.meta for n in level if has_answer(n.meta)), None):
             return meta
-        level = [user for n in level for user in n.users][:16]
+        level = ([user for n in level for user in n.users if user.op != "output"] or level[0].all_input_nodes)[:16]
+        if not level:
+            break
     return {}

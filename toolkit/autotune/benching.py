@@ -12,7 +12,7 @@ import torch
 
 from toolkit import memory
 from toolkit._seam.tensors import tensors_in
-from toolkit.autotune.measure import clock
+from toolkit import clock
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform
 from toolkit.numerics.distances import relative_difference

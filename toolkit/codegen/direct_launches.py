@@ -8,6 +8,7 @@ import inspect
 import re
 import types
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,14 @@ class LaunchesOutsideGraphs:
         self.records: dict[str, KernelRecord] = {}
         self.runs_kernels, self.listening, self.skipped = runs_kernels, True, False
         handwritten.watch_launches(patches, runs_kernels, self._add)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.listening = self.listening, False
+        try:
+            yield
+        finally:
+            self.listening = before
 
     def _add(
         self, kernel: Any, args: Any, grid: Any, kwargs: Any, configs: Sequence[Any] = (), best: Any = None

@@ -149,29 +149,14 @@ class _Inspection:
             run_backward(outputs, self.call.tensors)
 
     def _record(self, recorder: "Recorder", plan: Plan, target: Target | None) -> CompilationRecord:
-        from toolkit.compiler.callables import name_of
-
-        graphs, kernels = recorder.records()
-        if not graphs and not kernels and not recorder.breaks:
+        settings = {"backward": self.call.backward, "dynamic": self.dynamic, **plan.options}
+        record = recorder.compilation(self.name, target, settings)
+        if not record.graphs and not record.kernels and not record.graph_breaks:
             raise ToolkitError(
                 "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
                 "or torch.compile is disabled. Pass a function that works on its tensor arguments."
             )
-        settings = {"backward": self.call.backward, "dynamic": self.dynamic, **plan.options}
-        return CompilationRecord(
-            self.name,
-            machine.current_platform(target.name if target else "CPU"),
-            target,
-            recorder.runs_kernels,
-            {
-                key: str(v) if isinstance(v, (int, float, str, dict, type(None))) else name_of(v)
-                for key, v in settings.items()
-            },
-            graphs,
-            kernels,
-            tuple(recorder.breaks),
-            tuple(dict.fromkeys(recorder.guesses)),
-        )
+        return record
 
 
 def _target_of(where: Any, recorder: "Recorder") -> Target | None:

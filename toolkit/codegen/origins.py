@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from toolkit._seam.inductor.watching.names import op_name
+from toolkit.codegen.work import work_of_node
 from toolkit.records.kernel import Origin
 from toolkit.user_code import TOOLKIT, TORCH, file_label, frames_of, module_of, place_of
 
@@ -25,6 +26,7 @@ def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: A
         "extern" if extern_call else "lowered",
         extern_call or _author(lowering),
         module_of(node),
+        work_of_node(node, bool(extern_call)),
     )
 
 

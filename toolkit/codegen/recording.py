@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx
 
+from toolkit import machine
 from toolkit._seam.fake_gpu import dispatch, launches
 from toolkit._seam.inductor import setup
 from toolkit._seam.inductor.watching import choices, definitions, graphs, origins, schedule
@@ -19,17 +20,19 @@ from toolkit.codegen.fx_text import module_text
 from toolkit.codegen.module_paths import ModulePaths
 from toolkit.codegen.origins import origin_of
 from toolkit.codegen.pass_changes import PassRecorder
+from toolkit.compiler.callables import name_of
 from toolkit.compiler.compiling import Observer
 from toolkit.compiler.fake_gpu import guesses, outputs
 from toolkit.errors import SeamError
 from toolkit.patching import Patches
-from toolkit.records.compilation import Choice, GraphBreak, GraphRecord
+from toolkit.records.compilation import Choice, CompilationRecord, GraphBreak, GraphRecord
 from toolkit.records.drafts import ChoiceDraft, GraphDraft
 from toolkit.records.kernel import KernelRecord
+from toolkit.records.target import Target
 from toolkit.user_code import place_of
 
-# Lines of a wrapper that differ between two runs: a counter of the process, and paths on this machine.
-_INCIDENTAL = re.compile(r"(?m)^# (AOT ID|kernel path|Original path):.*\n")
+# Lines of a wrapper that differ between two runs: a counter of the process, paths on this machine, a profile's marks.
+_INCIDENTAL = re.compile(r"(?m)^# (AOT ID|kernel path|Original path):.*\n|^ +# Scheduled: \w+\n")
 
 
 class Recorder(Observer):
@@ -81,6 +84,19 @@ class Recorder(Observer):
             for name in draft.kernels
         ]
         return records, (*kernels, *self._direct.records.values())
+
+    def compilation(self, function: str, target: Target | None, settings: Mapping[str, Any]) -> CompilationRecord:
+        plain = int, float, str, dict, type(None)
+        return CompilationRecord(
+            function,
+            machine.current_platform(target.name if target else "CPU"),
+            target,
+            self.runs_kernels,
+            {key: str(value) if isinstance(value, plain) else name_of(value) for key, value in settings.items()},
+            *self.records(),
+            tuple(self.breaks),
+            tuple(dict.fromkeys(self.guesses)),
+        )
 
     def graphs_so_far(self) -> tuple[GraphRecord, ...]:
         """After an error: the graphs that were compiled, then the one that was not, as far as it got."""
@@ -138,15 +154,16 @@ class Recorder(Observer):
 
         def call(inputs: list[Any]) -> Any:
             draft.ran = True
-            if self._values is None:
-                return compiled(inputs)
-            self._direct.listening = False  # the graph's own hand-written kernels are recorded already
-            try:
-                return self._values.call(before_passes, inputs)
-            finally:
-                self._direct.listening = True
+            return self.run_graph(draft, before_passes, compiled, inputs)
 
         return call
+
+    def run_graph(self, draft: GraphDraft, aten: Any, compiled: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+        """In a child, `aten` is the graph as AOTAutograd gave it."""
+        if self._values is None:
+            return compiled(inputs)
+        with self._direct.paused():  # the graph's own hand-written kernels are recorded already
+            return self._values.call(aten, inputs)
 
     def _note_wrapper(self, lowered: fx.GraphModule, text: str, loaded: dict[str, Any]) -> None:
         draft = self._draft()

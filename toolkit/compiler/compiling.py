@@ -44,7 +44,7 @@ def compile(
 
     def work(patches: Patches) -> Any:
         if not where.keeps_what_it_compiles:
-            lay_over(patches, plan.options)
+            lay_over(patches, plan.options, where.allows_cuda_graphs)
         for observer in observers:
             observer.watch(patches)
         on_wrapper = next((each.on_wrapper for each in observers if each.on_wrapper), None)
@@ -57,11 +57,11 @@ def compile(
     return where.run(work, replace(call, fn=original).tensors)
 
 
-def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
+def lay_over(patches: Patches, options: Mapping[str, Any], cuda_graphs: bool = False) -> None:
     """A tool's options also reach the functions that the call compiles by itself."""
     refuse_gluon_in_graphs(patches)
     # CUDA graphs change how kernels are launched, not what they are, and they need a real GPU.
-    backend.lay_over(patches, {**options, "triton.cudagraphs": False})
+    backend.lay_over(patches, options if cuda_graphs else {**options, "triton.cudagraphs": False})
 
 
 def plan_for_tool(fn: Any, options: Mapping[str, Any] | None, dynamic: bool | None) -> Plan:

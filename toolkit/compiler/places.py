@@ -31,6 +31,7 @@ class Where:
     """This process as it is: what is compiled uses the user's caches, and stays compiled."""
 
     keeps_what_it_compiles = True
+    allows_cuda_graphs = False
 
     def run(self, work: Callable[[Patches], T], inputs: Sequence[Tensor] = ()) -> T:
         """`work(patches)` on `inputs`. What it adds to `patches` lasts until it returns."""
@@ -47,6 +48,7 @@ class OwnDevice(Where):
 
     device: torch.device
     undo: bool = True
+    allows_cuda_graphs: bool = False
     keeps_what_it_compiles = False
 
     def run(self, work: Callable[[Patches], T], inputs: Sequence[Tensor] = ()) -> T:

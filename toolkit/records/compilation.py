@@ -9,6 +9,7 @@ from toolkit.records.code import Code
 from toolkit.records.kernel import Finding, KernelRecord, Origin, Place
 from toolkit.records.machine import Platform
 from toolkit.records.target import Target
+from toolkit.records.work import Work
 
 
 def unified_diff(before: str, after: str, context: int = 2) -> Code:
@@ -74,6 +75,19 @@ class ExternCall(Record):
     graph: str
     origin: Origin | None = None
 
+    @property
+    def work(self) -> Work:
+        return (self.origin and self.origin.work) or Work("other")
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the tensors that it reads. `work.operands` has the results, dtypes and strides too."""
+        return tuple(operand.shape for operand in self.work.inputs)
+
+    @property
+    def flops(self) -> int:
+        return self.work.flops
+
     def __str__(self) -> str:
         return self.name
 
@@ -138,7 +152,7 @@ class GraphRecord(Record):
 
 
 @dataclass(frozen=True, repr=False)
-class CompilationRecord(Record, kind="compilation", version=1):
+class CompilationRecord(Record, kind="compilation", version=2):
     """`target` is None for the CPU. `on_card` says that a real GPU compiled and ran it.
 
     `guesses` lists what was decided with no GPU, beyond each kernel's own `guessed`.

@@ -76,7 +76,7 @@ def declare(record_type: type, kind: str, version: int) -> None:
 
 
 def write(record: Any, path: str | os.PathLike[str]) -> Path:
-    """Save a record. A file that is already there is replaced only once the new one is whole."""
+    """Save a record."""
     kind = next((kind for kind, (record_type, _) in _KINDS.items() if isinstance(record, record_type)), None)
     if kind is None:
         raise FileError(f"A {type(record).__name__} is part of a larger result. Save the result that holds it.")
@@ -85,6 +85,11 @@ def write(record: Any, path: str | os.PathLike[str]) -> Path:
     content = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(content) > MAX_FILE_BYTES:
         raise FileError(f"This {kind} needs more than the {MAX_FILE_BYTES >> 20} MB that a file may hold. Save less.")
+    return write_text(path, content)
+
+
+def write_text(path: str | os.PathLike[str], content: str) -> Path:
+    """A file that is already there is replaced only once the new one is whole."""
     target = Path(path).expanduser().resolve()
     draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from toolkit.records import expressions
 from toolkit.records.base import Record
 from toolkit.records.target import Occupancy
+from toolkit.records.work import Work
 
 Setting = int | float | bool | str | None
 STAGES = ("ttir", "ttgir", "llir", "ptx", "sass", "amdgcn")
@@ -28,7 +29,7 @@ class Place:
 class Origin:
     """A node of the graph that Inductor lowered. `decomposed_from` is the op that it is a piece of, if any.
 
-    `module` is a path such as "layers.0.mlp".
+    `module` is a path such as "layers.0.mlp". An extern call, a matmul, a convolution and attention have `work`.
     """
 
     node: str
@@ -39,6 +40,7 @@ class Origin:
     fate: Literal["lowered", "extern"] = field(default="lowered", repr=False)
     by: str = field(default="", repr=False)
     module: str = field(default="", repr=False)
+    work: Work | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.decomposed_from or self.op}{f' at {self.place}' if self.place else ''}"
@@ -128,7 +130,10 @@ class Binary:
 
 @dataclass(frozen=True, repr=False)
 class Finding(Record):
-    """Something that slows a kernel or a program. `line` is in the kernel's source, and `place` in the user's."""
+    """Something that slows a kernel or a program. `line` is in the kernel's source, and `place` in the user's.
+
+    In a profile, `at_stake_ms` or `at_stake_gb` is the most that the cure could win back from each step.
+    """
 
     code: str
     cause: str
@@ -138,13 +143,21 @@ class Finding(Record):
     argument: str | None = None
     line: int | None = None
     place: Place | None = None
+    at_stake_ms: float | None = None
+    at_stake_gb: float | None = None
 
     @property
     def message(self) -> str:
         return f"{self.cause} Try: {self.advice}"
 
+    @property
+    def at_stake(self) -> str:
+        """'up to 4.2 ms and 1.5 GB'."""
+        amounts = [f"{n:.3g} {unit}" for n, unit in ((self.at_stake_ms, "ms"), (self.at_stake_gb, "GB")) if n]
+        return f"up to {' and '.join(amounts)}" if amounts else ""
+
     def __str__(self) -> str:
-        return f"{self.code}: {self.message}"
+        return f"{self.code}{f' ({self.at_stake})' * bool(self.at_stake)}: {self.message}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,6 +12,7 @@ from toolkit.views import (  # noqa: F401
     graph,
     machine,
     op,
+    profile,
     sweep,
     timing,
     tuning,

@@ -141,7 +141,11 @@ def _finding_text(finding: Finding) -> str:
 def _finding_html(finding: Finding) -> str:
     where = markup.join([Markup("<br>"), markup.tag("small", _where(finding))]) if _where(finding) else None
     parts = markup.tag("code", finding.code), f" {finding.cause} ", markup.tag("i", f"Try: {finding.advice}"), where
-    return markup.tag("p", *parts)
+    return markup.tag("p", markup.tag("b", f"{finding.at_stake} ") if finding.at_stake else None, *parts)
+
+
+def finding_fragment(finding: Finding) -> layout.Fragment:
+    return layout.Fragment(repr(finding), _finding_html(finding))
 
 
 @layout.register
@@ -154,7 +158,7 @@ def _compilation(c: CompilationRecord) -> layout.Layout:
         layout.paragraph(totals(c)),
         *(_kernel_table(c) if c.kernels else ()),
         *map(layout.verbatim, failures),
-        *(layout.Fragment(repr(finding), _finding_html(finding)) for finding in findings),
+        *map(finding_fragment, findings),
         layout.Fragment("\n".join(notes), markup.note(" ".join([*notes, versions]))),
     ]
 

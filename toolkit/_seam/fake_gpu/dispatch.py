@@ -1,5 +1,6 @@
 """Hooks into torch's dispatcher: for the ops that name a CUDA device, and for the choice of an attention backend."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,14 @@ def host_device() -> torch.device:
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    """A higher-order op has no schema, and its arguments are named by their places."""
+    names = (each.name for each in op._schema.arguments) if hasattr(op, "_schema") else map(str, itertools.count())
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_arguments(op: Any) -> set[str]:
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    return {argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write}
 
 
 def bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -34,6 +34,11 @@ def on_launch(patches: Patches, hook: Callable[[Any, tuple[Any, ...]], None]) ->
     patches.set(triton_heuristics.CachingAutotuner, run=run)
 
 
+def allocate_with(patches: Patches, allocate: Callable[[Any, Any, torch.dtype], torch.Tensor]) -> None:
+    """Wrappers that are loaded from now on get their GPU buffers from `allocate(size, stride, dtype)`."""
+    patches.set(torch._C._dynamo.guards, _empty_strided_cuda=allocate)
+
+
 def run_wrappers_on_host(patches: Patches, host: torch.device, fetch: Callable[[Any], None]) -> None:
     """On a fake GPU: wrappers allocate on the host, and their kernels are neither compiled nor launched.
 
@@ -46,7 +51,7 @@ def run_wrappers_on_host(patches: Patches, host: torch.device, fetch: Callable[[
     load_without_compiling(patches)
     on_launch(patches, lambda kernel, args: None)
     patches.set(triton_heuristics.CachingAutotuner, precompile=lambda kernel, *args, **kwargs: None)
-    patches.set(torch._C._dynamo.guards, _empty_strided_cuda=allocate)
+    allocate_with(patches, allocate)
 
     @patches.around(output_code.CompiledFxGraph, "__call__")
     def call(original: Any, self: Any, inputs: Any) -> Any:

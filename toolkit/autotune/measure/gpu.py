@@ -9,7 +9,7 @@ import torch
 
 from toolkit import machine
 from toolkit.autotune.jobs import Launchable
-from toolkit.autotune.measure import clock
+from toolkit import clock
 from toolkit.errors import ToolkitError
 from toolkit.records.timing import Timing
 

@@ -5,15 +5,21 @@ torch picks the backend in C++, from the real device. These are its conditions (
 
 import math
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 
+from toolkit._seam import profiling
+from toolkit._seam.dynamo import fake_tensors
 from toolkit._seam.fake_gpu import dispatch
 from toolkit.compiler.fake_gpu import guesses
+from toolkit.records.kernel import Place
 from toolkit.records.target import Target
+from toolkit.user_code import frames_of, module_of, place_of
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -24,6 +30,7 @@ _IS_ENABLED = {
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
 _CUDNN, _FLASH, _EFFICIENT, _MATH = _IS_ENABLED
+_FUSED = {_CUDNN: "cuDNN", _FLASH: "flash", _EFFICIENT: "efficient"}
 _CUDNN_FIRST, _CUDNN_LAST = [3, 1, 2, 0], [1, 2, 0, 3]  # torch's default priorities
 _TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 _CUDNN_MASKS_ARE_FINITE = _TORCH < (2, 12)
@@ -66,55 +73,90 @@ def backend_for(
 ) -> SDPBackend:
     """The first backend, in torch's order of priority, that is enabled and takes these arguments."""
     for backend in map(SDPBackend, dispatch.attention_priority()):
-        if (
-            backend in _IS_ENABLED
-            and _IS_ENABLED[backend]()
-            and _takes(backend, target, q, k, v, mask, dropout, causal, gqa)
-        ):
+        if backend in _IS_ENABLED and not any(_obstacles(backend, target, q, k, v, mask, dropout, causal, gqa)):
             return backend
     raise RuntimeError("No available kernel: none of the enabled attention backends takes these arguments.")
 
 
-def _takes(backend: SDPBackend, target: Target, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> bool:
+def obstacles_in(captured: fx.Graph, target: Target) -> dict[tuple[str, Place | None], str]:
+    """By module and line: what keeps a call of scaled_dot_product_attention from each fused backend, in words."""
+    found = {}
+    for node in captured.nodes:
+        if node.target is torch.nn.functional.scaled_dot_product_attention:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("example_value"))
+            given = dispatch.named_arguments(aten.scaled_dot_product_attention.default, args, dict(kwargs))
+            # Autocast has its turn first, so the result's dtype is the one that attention gets.
+            dtype = node.meta["example_value"].dtype
+            q, k, v = (_example(given[name], dtype) for name in ("query", "key", "value"))
+            mask = None if given.get("attn_mask") is None else _example(given["attn_mask"], dtype)
+            options = mask, given.get("dropout_p", 0), given.get("is_causal", False), given.get("enable_gqa", False)
+            backends = defaultdict(list)
+            for backend, name in _FUSED.items():
+                backends[next(_obstacles(backend, target, q, k, v, *options), "")].append(name)
+            reasons = (f"{' and '.join(names)}: {reason}" for reason, names in backends.items() if reason)
+            found[module_of(node), place_of(frames_of(node))] = "; ".join(reasons)
+    return found
+
+
+def _example(fake: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same layout in plain numbers, since a question about a symbolic size would add a guard."""
+    size, stride = ([fake_tensors.hint(n) or 0 for n in part] for part in (fake.shape, fake.stride()))
+    with profiling.without_modes():
+        return torch.empty_strided(size, stride, dtype=dtype, device="meta", requires_grad=fake.requires_grad)
+
+
+def _obstacles(backend: SDPBackend, target: Target, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Iterator[str]:
+    """Only the first is sure to make sense."""
     mask, dropout, causal, gqa = options
+    if not _IS_ENABLED[backend]():
+        yield "it is switched off"
     if backend == _MATH:
-        return True
+        return
     if not q.ndim == k.ndim == v.ndim == 4 or q.size(2) == 0 or k.size(2) == 0:
-        return False
-    if not q.size(0) == k.size(0) == v.size(0) or any(t.stride(-1) != 1 for t in (q, k, v)):
-        return False
+        yield "query, key and value must have four dimensions, none empty"
+    if not q.size(0) == k.size(0) == v.size(0):
+        yield "query, key and value differ in their batch size"
+    if any(t.stride(-1) != 1 for t in (q, k, v)):
+        yield "the last stride of query, key or value is not 1"
     if gqa and backend != _EFFICIENT:
         if q.size(1) % k.size(1) or q.size(1) % v.size(1) or (backend == _FLASH and k.size(1) != v.size(1)):
-            return False
+            yield "the heads of key and value do not divide those of the query"
     elif not q.size(1) == k.size(1) == v.size(1):
-        return False
+        yield "query, key and value differ in their number of heads"
+    if q.dtype not in (*_HALVES, torch.float32) or (q.dtype not in _HALVES and backend != _EFFICIENT):
+        yield f"the dtype is {q.dtype}"
+    if mask is not None and backend == _FLASH:
+        yield "there is a mask"
+    if mask is not None and mask.stride(-1) != 1:
+        yield f"the mask's last stride is {mask.stride(-1)}, not 1"
+    if backend != _EFFICIENT and (target.capability < (8, 0) or (target.is_amd and backend == _CUDNN)):
+        yield "it does not run on this GPU"
+    if not _takes_heads(backend, target, q, v, dropout, any(t.requires_grad for t in (q, k, v))):
+        yield f"heads of {q.size(3)}{f' and {v.size(3)}' if v.size(3) != q.size(3) else ''} values are not supported"
+    if backend == _FLASH and causal and q.size(2) != k.size(2):
+        yield "is_causal needs as many queries as keys"
+    if backend != _CUDNN:
+        return
+    if mask is not None and (mask.requires_grad or mask.ndim not in (2, 4)):
+        yield "the mask needs a gradient" if mask.requires_grad else "the mask must have two or four dimensions"
+    if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
+        yield "deterministic algorithms are on"
+    if k.size(2) == 1 or (dropout and q.size(2) == 1):
+        yield "there is only one query or key"
+
+
+def _takes_heads(backend: SDPBackend, target: Target, q: Tensor, v: Tensor, dropout: float, needs_grad: bool) -> bool:
     dim, value_dim = q.size(3), v.size(3)
-    training = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
     if backend == _EFFICIENT:
         unit = 8 if q.dtype in _HALVES else 4
-        if q.dtype not in (*_HALVES, torch.float32) or (mask is not None and mask.stride(-1) != 1):
-            return False
         return dim % unit == 0 and value_dim % unit == 0 and (not target.is_amd or dim == value_dim)
-    if q.dtype not in _HALVES or target.capability < (8, 0):
-        return False
     if backend == _FLASH:
         little_shared_memory = not target.is_amd and target.arch in (86, 89, 120, 121)
-        if training and little_shared_memory and dim > 192 and (dim <= 224 or dropout > 0):
+        if needs_grad and torch.is_grad_enabled() and little_shared_memory and dim > 192 and (dim <= 224 or dropout):
             return False
-        fits = dim == value_dim and dim <= (512 if target.is_amd else 256)
-        return mask is None and fits and not (causal and q.size(2) != k.size(2))
-    if target.is_amd or (mask is not None and not _cudnn_takes_mask(mask)):
-        return False
-    if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
-        return False
+        return dim == value_dim and dim <= (512 if target.is_amd else 256)
     limit = 256 if target.arch == 90 else 192 if target.capability[0] == 10 and (dim, value_dim) == (192, 128) else 128
-    if dim > limit or value_dim > limit or dim % 8 or value_dim % 8:
-        return False
-    return k.size(2) != 1 and not (dropout and q.size(2) == 1)
-
-
-def _cudnn_takes_mask(mask: Tensor) -> bool:
-    return not mask.requires_grad and mask.ndim in (2, 4) and mask.stride(-1) == 1
+    return max(dim, value_dim) <= limit and dim % 8 == 0 and value_dim % 8 == 0
 
 
 def _run(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:

@@ -57,11 +57,15 @@ class GraphOutputs:
         if not isinstance(like, Tensor):
             return _hint(like)
         size, stride = [_hint(n) for n in like.shape], [_hint(n) for n in like.stride()]
-        meta = torch.empty_strided(size, stride, dtype=like.dtype, device="meta")
-        if self.host.type == "meta":
-            return meta
-        storage, _ = mirror.reserve(meta.untyped_storage().nbytes())
-        return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, size, stride)
+        return reserve_like(torch.empty_strided(size, stride, dtype=like.dtype, device="meta"), self.host)
+
+
+def reserve_like(meta: Tensor, host: torch.device) -> Tensor:
+    """A tensor on `host` with the layout of a meta tensor. It takes no memory until it is written."""
+    if host.type == "meta":
+        return meta
+    storage, _ = mirror.reserve(meta.untyped_storage().nbytes())
+    return torch.empty(0, dtype=meta.dtype, device="cpu").set_(storage, meta.storage_offset(), meta.shape, meta.stride())
 
 
 class _Eager(fx.Interpreter):

@@ -65,8 +65,8 @@ def watch_wrappers(patches: Patches, report: Callable[[fx.GraphModule, str, dict
 
 
 def skip_cpp_builds(patches: Patches) -> None:
-    """Wrappers load without their C++ kernels, and so cannot run."""
-    patches.set(async_compile.AsyncCompile, cpp_pybinding=lambda *args, **kwargs: None)
+    """Wrappers load with C++ kernels that do nothing."""
+    patches.set(async_compile.AsyncCompile, cpp_pybinding=lambda *args, **kwargs: lambda *buffers: None)
 
 
 def fastest_alternatives(wrapper_globals: dict[str, Any]) -> set[str]:
