@@ -17,7 +17,11 @@ from toolkit.records.kernel import Place
 
 TORCH, TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/"
 _LIBRARIES = (str(Path(TORCH).parent), str(Path(re.__file__).parents[1]))
-_COMPILER = (TORCH, *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering", "profiler")), f"{TOOLKIT}patching.py")
+_COMPILER = (
+    TORCH,
+    *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering", "profiler")),
+    f"{TOOLKIT}patching.py",
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.*))?')
 
 

@@ -58,7 +58,9 @@ def launches_through(run: Callable[[Any, dict[str, Any], set[str], Callable[[], 
             names = [name for name, kind in signature.items() if kind.startswith(("*", "tensordesc"))]
             tensors = [arg for arg in args if isinstance(getattr(arg, "base", arg), torch.Tensor)]
             mutated = set(kernel.inductor_meta.get("mutated_arg_names", ()))
-            return run(kernel, dict(zip(names, tensors, strict=False)), mutated, lambda: original(kernel, *args, **kwargs))
+            return run(
+                kernel, dict(zip(names, tensors, strict=False)), mutated, lambda: original(kernel, *args, **kwargs)
+            )
 
         @patches.around(jit.JITFunction, "run")
         @torch._dynamo.disable

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from toolkit import memory
+from toolkit import clock, memory
 from toolkit._seam.tensors import tensors_in
-from toolkit import clock
 from toolkit.errors import ToolkitError
 from toolkit.machine import current_platform
 from toolkit.numerics.distances import relative_difference

@@ -96,7 +96,7 @@ class Compilation(Result[CompilationRecord]):
 
     @property
     def findings(self) -> list[Finding]:
-        """The findings of the program, then those of its kernels, largest kernel first."""
+        """Largest first, by estimated time, and without trifles. Each kernel's own `findings` has all of its own."""
         return list(self.completed().findings)
 
     def kernel(self, name: str) -> Kernel:

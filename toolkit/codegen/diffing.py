@@ -9,11 +9,13 @@ from typing import Any
 
 from toolkit.codegen.compilation import Compilation
 from toolkit.codegen.kernel import Kernel, complete
+from toolkit.codegen.profile_diff import between_profiles
 from toolkit.errors import ToolkitError
 from toolkit.records import files
 from toolkit.records.compilation import CompilationRecord, unified_diff
 from toolkit.records.difference import Difference, KernelChange, changes_between
 from toolkit.records.kernel import KernelRecord
+from toolkit.records.profile import ProfileRecord
 from toolkit.records.tuning import DEFAULT, Finalist, KernelTuning, TuningRecord
 from toolkit.views import compilation as views
 from toolkit.views.plain import size
@@ -26,7 +28,7 @@ _NUMBERED = re.compile(r"(?<![A-Za-z0-9])(tmp|in_out_ptr|in_ptr|out_ptr|ks|r\d_|
 
 
 def diff(before: Any, after: Any = None) -> Difference:
-    """Compare two compilations, two kernels, or one tuning's winners with its defaults. A path stands for its result.
+    """Compare two compilations, kernels or profiles, or a tuning's winners with its defaults. A path stands for one.
 
     >>> tk.diff(tk.inspect(fn, x, target="a100"), tk.inspect(fn, x, target="h100"))
     >>> tk.diff(tk.tune(fn, x))
@@ -38,7 +40,11 @@ def diff(before: Any, after: Any = None) -> Difference:
         changed = _compare(before.record, after.record)
         context = changes_between({"card": before.target}, {"card": after.target})
         return Difference(before.name, after.name, context, (), (changed,) if changed else (), int(not changed))
-    old, new = _record(before), _record(after)
+    sides = [_opened(before), _opened(after)]
+    profiles = [record for side in sides if isinstance(record := getattr(side, "record", side), ProfileRecord)]
+    if len(profiles) == 2:
+        return between_profiles(*profiles)
+    old, new = map(_record, sides)
     changes = [_compare(*pair) for pair in _pair(old.kernels, new.kernels)]
     return Difference(
         old.function,
@@ -54,12 +60,13 @@ def _opened(side: Any) -> Any:
     return files.read(side) if isinstance(side, (str, os.PathLike)) else side
 
 
-def _record(side: Any) -> CompilationRecord:
-    found = _opened(side)
+def _record(found: Any) -> CompilationRecord:
     if isinstance(found, Compilation):
         return found.completed()
     if not isinstance(found, CompilationRecord):
-        raise ToolkitError(f"diff compares two results of tk.inspect, or two kernels, not a {type(found).__name__}.")
+        raise ToolkitError(
+            f"diff compares two results of tk.inspect, two of tk.profile, or two kernels, not a {type(found).__name__}."
+        )
     return found
 
 

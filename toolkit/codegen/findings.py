@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from toolkit.codegen import offsets
+from toolkit.codegen.work import work_of_kernel
 from toolkit.records.compilation import CompilationRecord
-from toolkit.records.kernel import Finding, KernelRecord, MemoryAccess
-from toolkit.records.target import Target
+from toolkit.records.kernel import Finding, KernelRecord, MemoryAccess, Place
+from toolkit.records.roofline import rates_of
+from toolkit.records.target import TARGETS, Target
 from toolkit.views.plain import count, size
 
 NARROW_BYTES = 4  # 8-byte accesses still come close to the bandwidth
@@ -21,6 +23,8 @@ REREAD_ROW_BYTES = 32 << 10  # the rows of an SM's resident blocks then outgrow 
 LOW_OCCUPANCY = 0.25
 BUSY_BLOCK_BYTES = 64 << 10  # a block that moves less is done in about the time of a launch
 FUSABLE_SHARE = 0.25
+TRIFLE_SHARE = 0.002  # of the estimated time of the whole call
+_ALWAYS_FIRST = ("int32-overflow", "graph-break")
 # Namespaces of ops that communicate between GPUs, which no lowering could replace.
 _COLLECTIVE = re.compile(r"(torch\.ops\.)?(_?c10d\w*|_dtensor|symm_mem)\.")
 
@@ -190,9 +194,24 @@ def of_kernel(kernel: KernelRecord, target: Target) -> tuple[Finding, ...]:
 
 
 def of_compilation(compilation: CompilationRecord) -> tuple[Finding, ...]:
-    largest_first = sorted(compilation.kernels, key=lambda kernel: -kernel.bytes_moved * len(kernel.launches))
-    own = (finding for kernel in largest_first for finding in kernel.findings)
-    return (*_graph_breaks(compilation), *_fallbacks(compilation), *own, *_not_fused(compilation))
+    """What is wrong, then graph breaks, then what is slow, by its estimated time. Trifles are left out."""
+    rates = rates_of(compilation.target or TARGETS["h100"])  # only shares count
+    times: dict[tuple[str | None, str | Place | None], float] = defaultdict(float)
+    for kernel in compilation.kernels:
+        work = work_of_kernel(kernel, kernel.origins)
+        times[kernel.graph, kernel.name] += len(kernel.launches) * rates.estimate_us(work)
+    for call in (call for graph in compilation.graphs for call in graph.extern_calls):
+        times[call.graph, call.origin.place if call.origin else None] += rates.estimate_us(call.work)
+    total = sum(times.values())
+
+    def share(finding: Finding) -> float:
+        if finding.code in _ALWAYS_FIRST:
+            return 3 - _ALWAYS_FIRST.index(finding.code)
+        return times[finding.graph, finding.kernel or finding.place] / total
+
+    own = (finding for kernel in compilation.kernels for finding in kernel.findings)
+    found = *_graph_breaks(compilation), *_fallbacks(compilation), *own, *_not_fused(compilation)
+    return tuple(sorted((f for f in found if share(f) >= TRIFLE_SHARE), key=lambda finding: -share(finding)))
 
 
 def _graph_breaks(compilation: CompilationRecord) -> Iterator[Finding]:

@@ -26,7 +26,9 @@ _KINDS: dict[WorkKind, re.Pattern[str]] = {
     "reduction": re.compile(r"softmax|norm|loss|\.(sum|mean|var\w*|std\w*|a?max|a?min|arg\w+|any|all|cum\w+)\."),
     "pointwise": re.compile(r"aten\.(_foreach_|_fused_|_to_copy|fill|zero|ones|full|rand|native_dropout)"),
 }
-MOVES_ONLY = re.compile(r"\.(\w*view|reshape|permute|expand|\w*squeeze|slice|select|alias|clone|convert_element_type)\.")
+MOVES_ONLY = re.compile(
+    r"\.(\w*view|reshape|permute|expand|\w*squeeze|slice|select|alias|clone|convert_element_type)\."
+)
 # Ops that take a tensor for its shape, dtype or device, or overwrite it whole.
 _READS_NOTHING = re.compile(r"aten\.(\w+_like|new_\w+|fill_|zero_|normal_|uniform_|bernoulli_)\.")
 
@@ -119,12 +121,12 @@ def _convolution(work: Work, given: Mapping[str, Any]) -> Work:
         form = "depthwise backward" if "output_mask" in given else "depthwise"
     elif image.shape[1] % 8:
         form = "few channels"
-    precision = _precision(image, torch.backends.cudnn.conv)
+    precision = _precision(image, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     return replace(work, kind="convolution", flops=flops, precision=precision, form=form)
 
 
 def _attention(work: Work, given: Mapping[str, Any], backend: str, backward: bool) -> Work:
-    """The backward pass has five products to the forward's two. Flex attention's block mask is data, and is left out."""
+    """The backward pass has five products to the forward's two. Flex attention counts as dense."""
     query, key, value = [o for o in work.inputs if not o.name.startswith("grad_out")][:3]
     rows, columns, width = query.shape[-2], key.shape[-2], query.shape[-1]
     pairs = rows * columns
@@ -139,9 +141,9 @@ def _attention(work: Work, given: Mapping[str, Any], backend: str, backward: boo
 
 def work_of_kernel(kernel: KernelRecord, origins: Sequence[Origin]) -> Work:
     """Of a launch that stands for these nodes."""
-    if kernel.kind != "pointwise" and (product := next((o.work for o in origins if o.work and o.work.flops), None)):
-        if kernel.kind == "template" or "tl.dot(" in kernel.source:
-            return replace(product, bytes=kernel.bytes_moved)
+    product = next((origin.work for origin in origins if origin.work and origin.work.flops), None)
+    if product and (kernel.kind == "template" or "tl.dot(" in kernel.source):
+        return replace(product, bytes=kernel.bytes_moved)
     types = {argument.type for argument in kernel.arguments if argument.role == "pointer"}
     kind: WorkKind = "reduction" if "reduction" in kernel.kind or "scan" in kernel.kind else "pointwise"
     if kernel.kind == "hand_written":

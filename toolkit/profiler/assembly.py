@@ -48,10 +48,10 @@ def estimated(call: Call, plan: Plan, target: Target) -> ProfileRecord:
 
 def measured(call: Call, plan: Plan, gpu: torch.device) -> ProfileRecord:
     tracer = Tracer(True, call.fn, machine.target_of(gpu))
-    rates, guesses = measuring.measured_rates(gpu)
 
     def run(compiled: Any) -> ProfileRecord:
         found = measuring.measure(TrainingStep(call, compiled), tracer, gpu)
+        rates, guesses = measuring.measured_rates(gpu)
         compilation, traced = _compilation_and_calls(call, plan, tracer, found.trace)
         tensors = list(found.trace.lifetimes.allocations(traced))
         calls = measuring.timed_calls(traced, found)

@@ -13,7 +13,7 @@ from toolkit.records.profile import Site, StepCall
 
 def attributed(trace: StepTrace, tracer: Tracer, compilation: CompilationRecord) -> list[StepCall]:
     kernels = {(kernel.graph or "", kernel.name): place for place, kernel in enumerate(compilation.kernels)}
-    behind = {}
+    behind: dict[tuple[str, str], list[Origin]] = {}
     for graph in compilation.graphs:
         nodes = {origin.node: origin for origin in graph.nodes}
         for step in graph.steps:
@@ -40,8 +40,9 @@ def attributed(trace: StepTrace, tracer: Tracer, compilation: CompilationRecord)
 
 
 def _site(origins: Sequence[Origin], run: GraphRun, tracer: Tracer) -> Site:
-    """A fused kernel belongs to the line that most of its nodes are from. Its views and casts are from all around."""
-    main = [o for o in origins if o.work] or [o for o in origins if not MOVES_ONLY.search(o.op)] or origins
+    """A fused kernel belongs to its matmul or scatter, or else to the line with most nodes, views and casts aside."""
+    main = [o for o in origins if o.work or "index_put" in o.op or "scatter_" in o.op]
+    main = main or [o for o in origins if not MOVES_ONLY.search(o.op)] or list(origins)
     if not main or run.site.phase == "optimizer":  # its nodes are from torch's own lines
         return run.site
     (module, place), _ = Counter((origin.module, origin.place) for origin in main).most_common(1)[0]

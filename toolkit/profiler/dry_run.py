@@ -6,6 +6,7 @@ is cheap are computed. Where a value that is read depends on more, it is made up
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from toolkit.records.target import Target
 from toolkit.user_code import running_line
 
 _CHEAP_FLOPS, _CHEAP_BYTES = 10**9, 32 << 20  # each about 20 ms of one core
+_LARGEST_MASK_BYTES = 1 << 30
+_VIEWS_TOO = ("aten._unsafe_view", "aten.unsafe_", "inductor._reinterpret", "profiler.", "_c10d_functional.wait")
 
 
 class DryTracer(Tracer):
@@ -71,6 +74,11 @@ class DryTracer(Tracer):
                     self._fill(output, value)
         return outputs
 
+    def _on_launch(self, kernel: Any, arguments: dict[str, Any], mutated: set[str], launch: Callable[[], Any]) -> Any:
+        if not self._in_wrapper:  # any of them may be an output
+            self._unknown.update(tensor.untyped_storage() for tensor in dense_tensors(arguments.values()))
+        return super()._on_launch(kernel, arguments, mutated, launch)
+
     def _fill(self, output: Tensor, value: Tensor) -> None:
         if output.shape == value.shape and output.nbytes == output.untyped_storage().nbytes():
             output.data.copy_(value)
@@ -78,49 +86,31 @@ class DryTracer(Tracer):
 
     def execute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         known, tags = self._is_known((args, kwargs)), getattr(op, "tags", ())
-        if getattr(op, "is_view", False):
+        if getattr(op, "is_view", False) or torch.Tag.inplace_view in tags or op_name(op).startswith(_VIEWS_TOO):
             return op(*args, **kwargs)
         if torch.Tag.data_dependent_output in tags and not known:
             self._announce("a value")
-            args = map_tensors(lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), args)
             with profiling.without_modes():
-                return op(*args, **kwargs)
-        like = self._on_meta(op, args, kwargs)
-        if self._host.type == "meta" and like is not None:
-            return op(*args, **kwargs)
-        if like is None or (known and not self._in_wrapper and self._is_cheap(op, *like)):
-            result = self._really(op, args, kwargs, known)
+                return op(*map_tensors(lambda t: torch.zeros(t.shape, dtype=t.dtype, device="cpu"), args), **kwargs)
+        if (like := _on_meta(op, args, kwargs)) is None:
+            result = self._without_meta_kernel(op, args, kwargs, known)
         else:
-            known, (meta_args, meta_kwargs, meta_result) = False, like
-            given = dict(zip(map(id, leaves((meta_args, meta_kwargs))), leaves((args, kwargs)), strict=True))
+            if known and not self._in_wrapper and _is_cheap(op, *like):
+                with suppress(NotImplementedError):  # only a GPU has this op
+                    return op(*args, **kwargs)
+            known, given = False, dict(zip(map(id, leaves(like[:2])), leaves((args, kwargs)), strict=True))
             with profiling.without_modes():
-                result = map_tensors(lambda t: given[id(t)] if id(t) in given else self._reserve(t), meta_result)
+                result = map_tensors(lambda t: given[id(t)] if id(t) in given else self._reserve(t), like[2])
         written = [tensor for _, tensor, is_written in tensors_of(op, args, kwargs, result) if is_written]
         self._unknown.update(tensor.untyped_storage() for tensor in dense_tensors(written) if not known)
         return result
 
-    def _on_meta(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-        """The arguments and the result on meta tensors. None for an op that needs values, or changes a tensor's sizes."""
-        if torch.Tag.inplace_view in getattr(op, "tags", ()) or op_name(op).startswith("profiler."):
-            return None
-        with profiling.without_modes():
-            args, kwargs = map_tensors(_as_meta, (args, kwargs))
-            kwargs = kwargs | {"device": "meta"} if kwargs.get("device") else kwargs
-            try:
-                return args, kwargs, op(*args, **kwargs)
-            except RuntimeError:
-                return None
-
-    def _is_cheap(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-        work = work_of(op, args, kwargs, result)
-        is_float = any(tensor.is_floating_point() for tensor in dense_tensors(leaves(result)))
-        return not is_float or (work.flops <= _CHEAP_FLOPS and work.bytes <= _CHEAP_BYTES)
-
-    def _really(self, op: Any, args: Any, kwargs: dict[str, Any], known: bool) -> Any:
+    def _without_meta_kernel(self, op: Any, args: Any, kwargs: dict[str, Any], known: bool) -> Any:
+        """An op with wrong arguments comes here too, and raises its own error."""
         if not known and torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
             if self._host.type == "meta":
                 raise ToolkitError(
-                    f"The size of {op_name(op)}'s result depends on values, and meta tensors have none. Pass CPU tensors."
+                    f"The size of {op_name(op)} depends on values, and meta tensors have none. Pass CPU tensors."
                 )
             self._announce(f"the input of {op_name(op)}")
         return op(*args, **kwargs)
@@ -130,5 +120,19 @@ class DryTracer(Tracer):
         guesses.announce(f"{what} that is read{f' at {place}' if place else ''} was not computed, and is taken to be 0")
 
 
-def _as_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """The arguments and the result as meta tensors, unless the op cannot run on those."""
+    with profiling.without_modes(), suppress(RuntimeError):
+        args, kwargs = map_tensors(lambda tensor: dispatch.same_layout(tensor, "meta"), (args, kwargs))
+        if op_name(op).startswith("aten.convolution"):  # the layout of its results depends on the device
+            return args, kwargs, dispatch.result_on_gpu(op, args, kwargs)
+        return args, kwargs, op(*args, **(kwargs | {"device": "meta"} if kwargs.get("device") else kwargs))
+    return None
+
+
+def _is_cheap(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    if op_name(op).startswith("higher_order."):  # it may hold a Triton kernel
+        return False
+    work = work_of(op, args, kwargs, result)
+    is_float = any(tensor.is_floating_point() for tensor in dense_tensors(leaves(result)))
+    return work.flops <= _CHEAP_FLOPS and work.bytes <= (_CHEAP_BYTES if is_float else _LARGEST_MASK_BYTES)

@@ -13,14 +13,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from toolkit import clock, machine
-from toolkit._seam import profiling, writes
+from toolkit._seam import writes
 from toolkit._seam.tensors import dense_tensors
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.profiler import traces
@@ -34,6 +33,7 @@ _TIMING_US = 2e6
 _GROUP_US = 5e4  # steps run back to back for about this long, as the first has to wait for the host
 _PROFILED_STEPS = 4
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType
+_measured: dict[torch.device, Rates] = {}
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _recording(device: torch.device, memory: bool) -> Iterator[dict[int, traces.
 
 def timed_calls(calls: Sequence[StepCall], measured: Measurement) -> list[StepCall]:
     """The calls with their spans. A kernel that no traced call launched is a call of its own, at the end."""
-    steps = [scope.spans for _, scope in sorted(measured.timed.items())]
+    steps = [scope.spans + scope.unlinked for _, scope in sorted(measured.timed.items())]
     if not all(steps):
         raise ToolkitError(
             "torch.profiler saw no kernel of this step. Either the step launches none, or another profiler holds "
@@ -131,7 +131,9 @@ def timed_calls(calls: Sequence[StepCall], measured: Measurement) -> list[StepCa
     unknown = []
     for span, at in zip(spans, traces.owners(measured.traced, spans), strict=True):
         if at is None or at >= len(calls):
-            unknown.append(StepCall(span.name, Work("other"), Site(phase=calls[-1].site.phase), spans=(span,)))
+            unknown.append(
+                StepCall(span.name, Work("other"), Site(phase=calls[-1].site.phase), spans=(span,), traced=False)
+            )
         else:
             own[at].append(span)
     syncs = {at for at, scope in measured.traced.items() if scope.syncs}
@@ -150,19 +152,21 @@ def workspaces(calls: Sequence[StepCall], tensors: Sequence[Allocation], measure
             yield Allocation(size - always, at, at + 1, "workspace", calls[at].site)
 
 
-@cache
 def measured_rates(device: torch.device) -> tuple[Rates, tuple[str, ...]]:
     """This GPU's rates, and in words those that are from its clocks, since there was no room to measure them."""
-    rates, guessed = rates_of(machine.target_of(device)), []
+    if device in _measured:
+        return _measured[device], ()
+    rates = rates_of(machine.target_of(device))
     try:
         gpu_clock = clock.GpuClock()
         copy_rate = gpu_clock.copy_bytes_per_us()
-        with torch.random.fork_rng([device]), torch.autocast("cuda", enabled=False):
+        with torch.random.fork_rng([device]):
             left, right, out = torch.randn(3, size := 8192, size, dtype=torch.float16, device=device)
         torch.mm(left, right, out=out)
         time_us = gpu_clock.time([lambda: torch.mm(left, right, out=out)], 7)[0].median_us
     except torch.OutOfMemoryError:
         return rates, ("the GPU was too full to measure its copy and matmul rates, so they are from its clocks",)
+    rates = Rates(copy_rate or rates.bytes_per_us, rates.flops_per_us | {"bf16": 2 * size**3 / time_us})
     if copy_rate is None:
-        guessed.append("the GPU was too full to measure its copy rate, so that is from its clocks")
-    return Rates(copy_rate or rates.bytes_per_us, rates.flops_per_us | {"bf16": 2 * size**3 / time_us}), tuple(guessed)
+        return rates, ("the GPU was too full to measure its copy rate, so that is from its clocks",)
+    return _measured.setdefault(device, rates), ()

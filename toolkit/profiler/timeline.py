@@ -30,11 +30,16 @@ def simulated(calls: Sequence[StepCall], rates: Rates, cuda_graphs: bool) -> tup
 def waits_between(calls: Sequence[StepCall], breaks: Mapping[int, GraphBreak]) -> Iterator[Wait]:
     """Each gap before a span. `breaks` has what ended each graph, by the graph's number."""
     spans = sorted(((span, at) for at, call in enumerate(calls) for span in call.spans), key=lambda s: s[0].start_us)
-    busy_until, last = 0.0, spans[-1][1] - len(calls)  # the step before this one
-    for span, at in spans:
+    traced = [call for call in calls if call.traced]  # they come first
+    # A span that was not traced stands in line with the next one that was.
+    places, following = [0] * len(spans), len(traced) - 1
+    for number, (_, at) in reversed(list(enumerate(spans))):
+        places[number] = following = at if calls[at].traced else following
+    busy_until, last = 0.0, places[-1] - len(traced)  # in the step before this one
+    for (span, _), at in zip(spans, places, strict=True):
         if (gap := span.start_us - busy_until) > 1e-6:
-            passed = [calls[place] for place in range(last, at)]
-            yield Wait(*_cause(passed, calls[at], breaks if last >= 0 else {}), start_us=busy_until, time_us=gap)
+            passed = [traced[place] for place in range(last, at)]
+            yield Wait(*_cause(passed, traced[at], breaks if last >= 0 else {}), start_us=busy_until, time_us=gap)
         busy_until, last = max(busy_until, span.end_us), at
 
 

@@ -21,10 +21,12 @@ _SYNCS = ("DeviceSynchronize", "StreamSynchronize", "EventSynchronize")
 class ScopeEvents:
     """What the host launched inside one scope. With `syncs`, it then waited for the GPU.
 
+    `unlinked` are kernels whose launch the profiler did not record, and that followed one from this scope.
     `most_bytes` is the most that the allocator had handed out at any time in it.
     """
 
     spans: list[GpuSpan] = field(default_factory=list)
+    unlinked: list[GpuSpan] = field(default_factory=list)
     syncs: bool = False
     most_bytes: int = 0
 
@@ -48,9 +50,15 @@ def by_scope(events: Iterable[Event], device: tuple[int, int]) -> dict[int, Scop
         elif event.get("cat") in ("cuda_runtime", "cuda_driver") and at >= 0:
             launched_in[args["correlation"]] = found[numbers[at]]
             found[numbers[at]].syncs |= event["name"].endswith(_SYNCS)
+    launches = sorted(launched_in)
     for event in ordered:  # the GPU's clock may put a kernel before its own launch
-        if event.get("cat") in ("kernel", *_NAMES) and (scope := launched_in.get(event["args"]["correlation"])):
-            scope.spans.append(GpuSpan(_NAMES.get(event["cat"], event["name"]), event["ts"], event["dur"]))
+        if event.get("cat") in ("kernel", *_NAMES) and launches:
+            span, launch = (
+                GpuSpan(_NAMES.get(event["cat"]) or event["name"], event["ts"], event["dur"]),
+                event["args"]["correlation"],
+            )
+            scope = launched_in[launches[max(0, bisect.bisect(launches, launch) - 1)]]
+            (scope.spans if launch in launched_in else scope.unlinked).append(span)
     times = [time for time, _ in totals]
     for number, scope_event in zip(numbers, scopes if totals else (), strict=False):
         first, last = (bisect.bisect(times, scope_event["ts"] + part) for part in (0, scope_event["dur"]))

@@ -158,14 +158,16 @@ class Tracer(Recorder):
         if self._run is None:
             self._read((args, kwargs))
         site = self._run.site if self._run else self._site()
+        place = len(trace.calls)
         launches = not (getattr(op, "is_view", False) or name.startswith(_LAUNCHES_NOTHING))
-        with self.scope(len(trace.calls)) if launches else nullcontext():
+        with self.scope(place) if launches else nullcontext():
             result = self.execute(op, args, kwargs)
         touched = [each for each in tensors_of(op, args, kwargs, result) if any(True for _ in dense_tensors(each[1:2]))]
-        sides = self._place_in_memory(touched)
-        new = any(written and trace.lifetimes.find(t).start == len(trace.calls) for _, t, written in touched)  # type: ignore[union-attr]
-        reads_values = bool(_WAITS_FOR_VALUES.intersection(getattr(op, "tags", ()))) and _reads_values(name, touched)
-        if launches and any(sides) and (new or reads_values or _writes_in_place(touched)):
+        # A result in memory that is known already is a view, whatever the op's schema says.
+        writes = any(written and (role != "result" or not trace.lifetimes.find(t)) for role, t, written in touched)
+        sides, reads_values = self._place_in_memory(touched), _reads_values(op, touched)
+        # A custom op that launched Triton kernels has those as its calls.
+        if launches and any(sides) and (writes or reads_values) and place == len(trace.calls):
             work = work_of(op, args, kwargs, result)
             crosses = not all(sides) and name.startswith(("aten._to_copy", "aten.copy_"))
             blocks = crosses and not (kwargs.get("non_blocking") or args[2:] == (True,))
@@ -179,7 +181,9 @@ class Tracer(Recorder):
         touched = []
         for name, value in arguments.items():
             for tensor in dense_tensors([getattr(value, "base", value)]):  # a TMA descriptor has a base
-                is_new = self._run is not None and trace.lifetimes.find(tensor) is None and not name.startswith("in_ptr")
+                is_new = (
+                    self._run is not None and trace.lifetimes.find(tensor) is None and not name.startswith("in_ptr")
+                )
                 overwritten = is_new or (name.startswith("out_ptr") and name not in mutated)
                 touched += [(name, tensor, False)] * (not overwritten)
                 touched += [(name, tensor, True)] * (overwritten or name in mutated or name.startswith("in_out"))
@@ -196,7 +200,8 @@ class Tracer(Recorder):
     def _place_in_memory(self, touched: list[tuple[str, Tensor, bool]]) -> list[bool]:
         """For each tensor, whether it is on the GPU."""
         assert self._trace is not None
-        lifetimes, sides = self._trace.lifetimes, []
+        lifetimes = self._trace.lifetimes
+        sides: list[bool] = []
         for _, tensor, written in touched:
             note = lifetimes.made if written else lifetimes.existing
             sides.append(note(tensor, self.is_on_gpu(tensor, any(sides) or self._run is not None)).on_gpu)
@@ -225,7 +230,12 @@ class Tracer(Recorder):
             return replace(self._forward_sites[node], phase="backward")
         module = self.modules.running()
         phase: Phase = "optimizer" if module in self.modules.optimizers.values() else "forward"
-        site = Site(module, self.modules.layer(module), running_line(Tracer.trace.__code__), "backward" if is_backward else phase)
+        site = Site(
+            module,
+            self.modules.layer(module),
+            running_line(Tracer.trace.__code__),
+            "backward" if is_backward else phase,
+        )
         self._forward_sites.setdefault(node, site)
         return site
 
@@ -247,7 +257,7 @@ class Tracer(Recorder):
                 site = Site(module, self.modules.layer(module))
                 self._trace.lifetimes.existing(tensor, self.is_on_gpu(tensor), role, site)
 
-        owners = {}
+        owners: dict[int, str] = {}
         for module, path in self.modules.paths.items():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 add([tensor], "weight", owners.setdefault(id(tensor), path))
@@ -264,11 +274,8 @@ class Tracer(Recorder):
                 storage.is_gradient = True
 
 
-def _writes_in_place(touched: list[tuple[str, Tensor, bool]]) -> bool:
-    return any(written and name != "result" for name, _, written in touched)
-
-
-def _reads_values(name: str, touched: list[tuple[str, Tensor, bool]]) -> bool:
-    """Indexing has a size that depends on data only with a mask."""
-    masks = (tensor.dtype == torch.bool for argument, tensor, _ in touched if argument == "indices")
-    return not name.startswith("aten.index.") or any(masks)
+def _reads_values(op: Any, touched: list[tuple[str, Tensor, bool]]) -> bool:
+    """Whether the host needs values from the GPU. Indexing does so only with a mask."""
+    if op_name(op).startswith("aten.index."):
+        return any(tensor.dtype == torch.bool for argument, tensor, _ in touched if argument == "indices")
+    return bool(_WAITS_FOR_VALUES.intersection(getattr(op, "tags", ())))

@@ -153,7 +153,9 @@ class Finding(Record):
     @property
     def at_stake(self) -> str:
         """'up to 4.2 ms and 1.5 GB'."""
-        amounts = [f"{n:.3g} {unit}" for n, unit in ((self.at_stake_ms, "ms"), (self.at_stake_gb, "GB")) if n]
+        amounts = [
+            f"{float(f'{n:.3g}'):g} {unit}" for n, unit in ((self.at_stake_ms, "ms"), (self.at_stake_gb, "GB")) if n
+        ]
         return f"up to {' and '.join(amounts)}" if amounts else ""
 
     def __str__(self) -> str:

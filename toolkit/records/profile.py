@@ -46,7 +46,8 @@ class StepCall:
     """A launch of a Triton kernel or a call of an ATen op, with the `spans` that it runs on the GPU.
 
     `graph` is "" for eager code, and `kernel` is a place among the compilation's kernels. For each input, `sources`
-    has the earlier calls that wrote it. With `syncs`, the host waits for the GPU before the next call.
+    has the earlier calls that wrote it. With `syncs`, the host waits for the GPU before the next call. Of a call that
+    is not `traced`, such as the copy of a CUDA graph's input, only the span is known.
     """
 
     name: str
@@ -58,6 +59,7 @@ class StepCall:
     sources: tuple[tuple[int, ...], ...] = ()
     syncs: bool = False
     spans: tuple[GpuSpan, ...] = ()
+    traced: bool = True
 
     @property
     def time_us(self) -> float:

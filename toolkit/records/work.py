@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-WorkKind = Literal["matmul", "attention", "convolution", "pointwise", "reduction", "scatter", "copy", "transfer", "other"]
+WorkKind = Literal[
+    "matmul", "attention", "convolution", "pointwise", "reduction", "scatter", "copy", "transfer", "other"
+]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ _MOST_KERNELS, _MOST_LINES = 10, 60
 
 def _title(d: Difference) -> str:
     names = d.before if d.before == d.after else f"{d.before} against {d.after}"
+    if not d.kernels and not d.unchanged:  # two profiles, or programs of library calls alone
+        return f"{names}: {count(len(d.structure), 'figure')} changed"
     return f"{names}: " + (
         "the same code" if d.same else f"{count(len(d.kernels), 'kernel')} changed, {d.unchanged} not"
     )

@@ -2,7 +2,7 @@
 
 from toolkit.records.profile import ProfileRecord
 from toolkit.views import compilation, layout
-from toolkit.views.plain import size
+from toolkit.views.plain import cell, size
 from toolkit.views.profile_rows import bytes_by_role, time_rows
 
 MOST_FINDINGS = 5
@@ -23,8 +23,9 @@ def totals(p: ProfileRecord) -> str:
     about = "about " * (p.basis == "estimated")
     roles = ", ".join(f"{role} {size(held)}" for role, held in bytes_by_role(p).items() if held >= p.peak_bytes / 100)
     return (
-        f"A step takes {about}{p.step_us / 1e3:.3g} ms{' under CUDA graphs' * p.cuda_graphs}, and the GPU is busy for "
-        f"{p.gpu_us / 1e3:.3g}. Memory peaks at {about}{size(p.peak_bytes)} of {size(p.capacity_bytes)}: {roles}."
+        f"A step takes {about}{cell(p.step_us / 1e3)} ms{' under CUDA graphs' * p.cuda_graphs}, "
+        f"and the GPU is busy for {cell(p.gpu_us / 1e3)}. "
+        f"Memory peaks at {about}{size(p.peak_bytes)} of {size(p.capacity_bytes)}: {roles}."
     )
 
 

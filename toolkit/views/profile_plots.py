@@ -4,6 +4,7 @@ from typing import Any
 
 from toolkit.records.profile import ProfileRecord, memory_curve
 from toolkit.views import figures, profile_rows
+from toolkit.views.plain import cell
 from toolkit.views.profile import origin
 
 _MOST_BARS, _MOST_LETTERS = 12, 44
@@ -73,7 +74,7 @@ def memory(p: ProfileRecord) -> Any:
     curves = {role: curve for role, curve in curves.items() if max(curve) >= p.peak_bytes / 200}
     heights = [[held / 1e9 for held in (*curve, curve[-1])] for curve in curves.values()]
     axes.stackplot(times, *heights, labels=list(curves), colors=[_ROLE_COLOURS[role] for role in curves], step="post")
-    axes.plot(times[p.peak_call], p.peak_bytes / 1e9, "kv", label=f"peak, {p.peak_bytes / 1e9:.3g} GB", clip_on=False)
+    axes.plot(times[p.peak_call], p.peak_bytes / 1e9, "kv", label=f"peak, {cell(p.peak_bytes / 1e9)} GB", clip_on=False)
     if p.peak_bytes > 0.7 * p.capacity_bytes:
         axes.axhline(p.capacity_bytes / 1e9, color="black", linestyle="--", label="the GPU's memory")
     axes.set(xlabel=_milliseconds(p), ylabel="GB", xlim=(0, times[-1]))
@@ -98,7 +99,9 @@ def roofline(p: ProfileRecord) -> Any:
         peak, slope = p.rates.matmul(precision) / 1e6, p.rates.bytes_per_us / 1e6
         corners = sorted([low, max(low, min(high, peak / slope)), high])
         axes.plot(corners, [min(peak, slope * x) for x in corners], "k", linestyle=style, label=f"{precision} limit")
-    axes.set(xscale="log", yscale="log", xlabel="FLOPs a byte", ylabel="estimated " * (p.basis == "estimated") + "TFLOP/s")
+    axes.set(
+        xscale="log", yscale="log", xlabel="FLOPs a byte", ylabel="estimated " * (p.basis == "estimated") + "TFLOP/s"
+    )
     figures.plain_log(axes.xaxis)
     figures.plain_log(axes.yaxis)
     figures.legend(axes)

@@ -1,13 +1,15 @@
 """A profile's calls and tensors, summed into the rows that its tables, plots and explorer show."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from toolkit.errors import ToolkitError
 from toolkit.records.profile import ProfileRecord, Role, StepCall
 
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 TIME_COLUMNS = ("name", "time_ms", "floor_ms", "lost_ms", "flops", "bytes", "launches", "kind", "module", "line")
 MEMORY_COLUMNS = ("bytes", "shape", "dtype", "role", "module", "line")
 NO_MODULE, NO_LINE = "(no module)", "(no line)"
@@ -50,6 +52,13 @@ class TimeRow:
         return [getattr(self, column) for column in TIME_COLUMNS]
 
 
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def modules_of(calls: Iterable[StepCall], most: int = 1) -> str:
     """Those with most time, and how many more there are."""
     layers = _by_time(calls, lambda call: call.site.layer)
@@ -57,9 +66,7 @@ def modules_of(calls: Iterable[StepCall], most: int = 1) -> str:
 
 
 def _by_time(calls: Iterable[StepCall], key: Callable[[StepCall], str]) -> list[str]:
-    times: dict[str, float] = defaultdict(float)
-    for call in calls:
-        times[key(call)] += call.time_us
+    times = {name: sum(call.time_us for call in group) for name, group in grouped(calls, key).items()}
     return sorted(filter(None, times), key=lambda name: -times[name])
 
 
@@ -79,18 +86,19 @@ def summed(p: ProfileRecord, name: str, calls: Sequence[StepCall]) -> TimeRow:
     )
 
 
+def grouped_rows(p: ProfileRecord, calls: Iterable[StepCall], by: str) -> list[TimeRow]:
+    groups = grouped((call for call in calls if call.spans), KEYS[by])
+    return sorted((summed(p, name, calls) for name, calls in groups.items()), key=lambda row: -row.lost_ms)
+
+
 def time_rows(p: ProfileRecord, by: str) -> list[TimeRow]:
     """Most lost time first. The waits are rows of their own, whatever the others are summed by."""
     if not isinstance(by, str) or by not in KEYS:
         raise ToolkitError(f"by is {by!r:.40}, but must be one of {', '.join(KEYS)}.")
-    groups, waits = defaultdict(list), defaultdict(list)
-    for call in p.calls:
-        if call.spans:
-            groups[KEYS[by](call)].append(call)
+    rows, waits = grouped_rows(p, p.calls, by), defaultdict(list)
     for wait in p.waits:
         apart = wait.cause != "launches" and by in ("kernel", "line")
         waits[wait.cause, *((wait.site.layer, str(wait.site.place or "")) if apart else ("", ""))].append(wait.time_us)
-    rows = [summed(p, name, calls) for name, calls in groups.items()]
     for (cause, module, line), times in waits.items():
         rows.append(TimeRow(f"wait: {cause}", sum(times) / 1e3, lost_ms=sum(times) / 1e3, module=module, line=line))
     return sorted(rows, key=lambda row: -row.lost_ms)

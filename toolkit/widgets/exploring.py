@@ -8,6 +8,7 @@ from toolkit.errors import ToolkitError
 from toolkit.loading import load
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import STAGES
+from toolkit.records.profile import ProfileRecord
 from toolkit.records.tuning import SweepRecord, TuningRecord
 from toolkit.views.stages import GRAPH_STAGES
 from toolkit.widgets.explorable import Explorable
@@ -19,7 +20,7 @@ _STAGES = (*GRAPH_STAGES, "source", *STAGES)
 
 
 def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str] | None = None) -> "Explorer":
-    """A live explorer of a compilation, a tuning or a sweep, or of the file that one was saved in.
+    """A live explorer of a profile, a compilation, a tuning or a sweep, or of the file that one was saved in.
 
     It opens on `kernel`, a place or a name, and for a compilation on the two `stages`.
 
@@ -32,7 +33,7 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
     if stages is not None and not (isinstance(stages, (tuple, list)) and [s in _STAGES for s in stages] == [True] * 2):
         raise ToolkitError(f"stages is {stages!r:.60}, but must be two of {', '.join(_STAGES)}.")
     subject = _subject(load(result) if isinstance(result, (str, os.PathLike)) else result)
-    if stages and subject.kind != "compilation":
+    if stages and subject.kind == "tuning":
         raise ToolkitError("Only a compilation has stages. Leave stages= out for a tuning.")
     sides = dict(zip(("left", "right"), stages, strict=True)) if stages else {}
     return Explorer(subject, {"kernel": subject.place_of(kernel), **sides})
@@ -44,11 +45,15 @@ def _subject(result: Any) -> Explorable:
         from toolkit.widgets.compilations import ExplorableCompilation
 
         return ExplorableCompilation(result)
+    if isinstance(record, ProfileRecord):
+        from toolkit.widgets.profiles import ExplorableProfile
+
+        return ExplorableProfile(result)
     if isinstance(record, (TuningRecord, SweepRecord)):
         from toolkit.widgets.tunings import ExplorableTuning
 
         return ExplorableTuning(result, result.tunings if isinstance(record, SweepRecord) else {"": result})
     raise ToolkitError(
-        f"explore takes what tk.inspect or tk.tune returns, or the path of its file, not a {type(result).__name__}. "
-        "To open on one kernel: tk.explore(c, kernel=name)."
+        f"explore takes what tk.profile, tk.inspect or tk.tune returns, or the path of its file, "
+        f"not a {type(result).__name__}. To open on one kernel: tk.explore(c, kernel=name)."
     )

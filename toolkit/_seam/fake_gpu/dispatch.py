@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
@@ -46,6 +47,18 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
 def written_arguments(op: Any) -> set[str]:
     declared = op._schema.arguments if hasattr(op, "_schema") else ()
     return {argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write}
+
+
+def same_layout(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def result_on_gpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """On a fake GPU: an op's results as meta tensors, in the layouts that Inductor has planned for."""
+    with FakeTensorMode():
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: same_layout(tensor, "cuda"), (args, kwargs))
+        result = op(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda tensor: same_layout(tensor, "meta"), result)
 
 
 def bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from toolkit import machine
+from toolkit import clock, machine
 from toolkit.autotune.jobs import Launchable
-from toolkit import clock
 from toolkit.errors import ToolkitError
 from toolkit.records.timing import Timing
 

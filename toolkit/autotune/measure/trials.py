@@ -8,9 +8,9 @@ from typing import Any
 import cloudpickle
 import torch
 
+from toolkit import clock
 from toolkit._seam.triton import cache
 from toolkit.autotune.jobs import NOT_RUN, Buffer, Job, Launchable, Outcome
-from toolkit import clock
 from toolkit.autotune.measure.buffers import GuardedBuffers
 from toolkit.autotune.measure.float64 import Float64Reference, RelativeErrors
 from toolkit.autotune.measure.gpu import Gpu

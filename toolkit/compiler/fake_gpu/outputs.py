@@ -65,7 +65,9 @@ def reserve_like(meta: Tensor, host: torch.device) -> Tensor:
     if host.type == "meta":
         return meta
     storage, _ = mirror.reserve(meta.untyped_storage().nbytes())
-    return torch.empty(0, dtype=meta.dtype, device="cpu").set_(storage, meta.storage_offset(), meta.shape, meta.stride())
+    return torch.empty(0, dtype=meta.dtype, device="cpu").set_(
+        storage, meta.storage_offset(), meta.shape, meta.stride()
+    )
 
 
 class _Eager(fx.Interpreter):

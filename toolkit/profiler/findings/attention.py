@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from toolkit.profiler.findings.stakes import about, grouped, peak_without_gb, taking, time_us
+from toolkit.profiler.findings.stakes import about, peak_without_gb, taking, time_us
 from toolkit.records.kernel import Finding, Place
 from toolkit.records.profile import OUTSIDE, ProfileRecord, Site, StepCall
 from toolkit.records.work import Operand, Work
+from toolkit.views.profile_rows import grouped
 
 AttentionSite = tuple[str, Place | None]  # a module's path, and a line
 _MOST_STEPS = 5  # kernels between the two matmuls of written-out attention
@@ -25,9 +26,9 @@ def findings(p: ProfileRecord, obstacles: Mapping[AttentionSite, str]) -> Iterat
     for (_, reason), products in grouped(scores, lambda call: (call.site.place, why(call.site))).items():
         yield _unfused(p, products, reason)
     fused = [call for call in p.calls if call.work.kind == "attention"]
-    constant = {call.site.module for call in fused if call.site.phase == "forward" and _has_constant_mask(p, call)}
+    constant = {call.site for call in fused if _has_constant_mask(p, call)}
     for (_, form, is_constant), calls in grouped(
-        fused, lambda call: (call.site.place, call.work.form, call.site.module in constant)
+        fused, lambda c: (c.site.place, c.work.form, c.site in constant)
     ).items():
         yield from _fused(p, calls, form, is_constant, why(calls[0].site))
 

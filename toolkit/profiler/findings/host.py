@@ -2,24 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from toolkit.profiler.findings.stakes import grouped
 from toolkit.records.kernel import Finding, Place
 from toolkit.records.profile import ProfileRecord, Recompilation
-from toolkit.views.plain import count
+from toolkit.views.plain import cell, count
+from toolkit.views.profile_rows import grouped
 
 HOST_BOUND = 0.05  # of the step
 
 
 def findings(p: ProfileRecord, recompilations: Sequence[Recompilation]) -> Iterator[Finding]:
     def waited_ms(cause: str, place: Place | None = None) -> float:
-        return sum(w.time_us for w in p.waits if w.cause == cause and (cause == "launches" or w.site.place == place)) / 1e3
+        return (
+            sum(w.time_us for w in p.waits if w.cause == cause and (cause == "launches" or w.site.place == place)) / 1e3
+        )
 
     syncs = grouped((call for call in p.calls if call.syncs), lambda call: call.site.place)
     if (idle_ms := waited_ms("launches")) >= HOST_BOUND * p.step_us / 1e3:
+        launches = sum(len(call.spans) for call in p.calls)
         advice = "fewer graphs and less eager code" if p.cuda_graphs else 'mode="reduce-overhead" (CUDA graphs)'
         yield Finding(
             "host-bound",
-            f"The GPU waits for the host's {sum(len(call.spans) for call in p.calls):,} launches for {idle_ms:.3g} ms, "
+            f"The GPU waits for the host's {launches:,} launches for {cell(idle_ms)} ms, "
             f"{1e3 * idle_ms / p.step_us:.0%} of the step.",
             f"{advice}, or a larger batch{'; and no syncs, which keep the host from running ahead' * bool(syncs)}.",
             at_stake_ms=idle_ms,

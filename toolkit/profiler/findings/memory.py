@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator
 
-from toolkit.profiler.findings.stakes import grouped, peak_without_gb
+from toolkit.profiler.findings.stakes import peak_without_gb
 from toolkit.records.kernel import Finding
 from toolkit.records.profile import Allocation, ProfileRecord, Role
 from toolkit.views.plain import size
-from toolkit.views.profile_rows import bytes_by_role
+from toolkit.views.profile_rows import bytes_by_role, grouped
 
 _PADDING = 1.01  # Inductor may pad the classes to a multiple of 8
+_PLURALS = {"activation": "saved activations", "temporary": "temporaries", "optimizer state": "optimizer states"}
 _ADVICE: dict[Role, str] = {
-    "activation": "torch.utils.checkpoint on the repeated block, Inductor's activation_memory_budget, or a smaller batch.",
+    "activation": "torch.utils.checkpoint on the repeated block, activation_memory_budget, or a smaller batch.",
     "temporary": "work through that part in chunks, or a smaller batch.",
     "workspace": "a smaller batch.",
     "input": "a smaller batch or cache, or a narrower dtype for it.",
@@ -31,7 +32,7 @@ def findings(p: ProfileRecord) -> Iterator[Finding]:
     groups = grouped(own, lambda each: (each.site.layer, each.dtype, each.shape)).values()
     largest = sorted(groups, key=lambda group: -sum(each.bytes for each in group))[:2]
     cause = (
-        f"{size(roles[role])} of the peak of {size(peak_bytes)} is in the role of {role}, "
+        f"{_PLURALS.get(role, f'{role}s').capitalize()} hold {size(roles[role])} of the peak of {size(peak_bytes)}, "
         f"most of all {' and '.join(map(_described, largest))}."
     )
     stake_gb = peak_without_gb(p, lambda each: each.role == role)
@@ -61,7 +62,7 @@ def _large_logits(p: ProfileRecord) -> Iterator[Finding]:
     if held := [each for each in p.at_peak() if is_logits(each)]:
         yield Finding(
             "large-logits",
-            f"The logits, {logits}, and tensors of their size hold {size(sum(each.bytes for each in held))} of the peak.",
+            f"The logits, {logits}, and tensors of their size hold {size(sum(a.bytes for a in held))} of the peak.",
             "compute the loss in chunks; passes.apply(fn, ['chunked_loss']) does that.",
             place=loss.site.place,
             at_stake_gb=peak_without_gb(p, is_logits),

@@ -1,22 +1,11 @@
-"""What the rules share: grouping calls, and making a finding of a group."""
+"""What the rules share: making a finding of some calls, and what is at stake in it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
 
 from toolkit.records.kernel import Finding
 from toolkit.records.profile import Allocation, ProfileRecord, StepCall, memory_curve
+from toolkit.views.plain import cell
 from toolkit.views.profile_rows import modules_of
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def time_us(calls: Iterable[StepCall]) -> float:
@@ -26,7 +15,7 @@ def time_us(calls: Iterable[StepCall]) -> float:
 def taking(calls: Sequence[StepCall]) -> str:
     """'4.2 ms in layers.*.mlp'."""
     modules = modules_of(calls, most=2)
-    return f"{time_us(calls) / 1e3:.3g} ms{f' in {modules}' * bool(modules)}"
+    return f"{cell(time_us(calls) / 1e3)} ms{f' in {modules}' * bool(modules)}"
 
 
 def about(code: str, calls: Sequence[StepCall], stake_us: float, cause: str, advice: str) -> Finding:

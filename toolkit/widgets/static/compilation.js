@@ -140,12 +140,16 @@ class CompilationExplorer {
         return this.go({ kernel, ...shown }, { line: found.line, nodes: [] });
       }
       await this.go({ kernel, graph, ...(found.place && right !== "python" && { left: "python" }) });
-      this.pick = { line: null, nodes: this.graph.nodes.filter((node) => found.place && node[2] === found.place).map(([name]) => name) };
-      this.light();
+      this.lightLine(found.place);
     };
     const where = withKernel && found.kernel >= 0 ? `#${found.kernel} ` : "";
     const aside = !found.line && found.place && !found.cause.includes(found.place) && h("code", null, ` ${found.place}`);
     return button([h("b", null, where + found.code), ` ${found.cause} `, h("i", null, `Try: ${found.advice}`), aside], jump, { class: "tkx-finding" });
+  }
+
+  lightLine(place) {
+    this.pick = { line: null, nodes: this.graph.nodes.filter((node) => place && node[2] === place).map(([name]) => name) };
+    this.light();
   }
 
   owns(link) {

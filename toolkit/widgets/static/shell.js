@@ -1,4 +1,4 @@
-// What both explorers share: the heading, the status line, and asking the host.
+// What all explorers share: the heading, the status line, and asking the host.
 // A host has kind, view, ask(question) and remember(view); a live one also has act(action, view, value).
 
 // An error that is meant for the reader. Any other is a fault of this code, and goes to the console too.
@@ -10,7 +10,7 @@ class Shell {
     Object.assign(this, { host, live: Boolean(host.act), view: host.view, draws: 0, waits: new Set() });
     [this.top, this.status, this.bottom] = ["head", "status", "note"].map((name) => h("div", { class: `tkx-${name}` }));
     this.status.setAttribute("role", "status");
-    this.explorer = new { compilation: CompilationExplorer, tuning: TuningExplorer }[host.kind](this);
+    this.explorer = new { compilation: CompilationExplorer, profile: ProfileExplorer, tuning: TuningExplorer }[host.kind](this);
     // The attribute keeps JupyterLab from taking the arrow keys.
     this.node = h("div", { class: `tkx tkx-${host.kind}`, "data-lm-suppress-shortcuts": "true" }, this.top, this.status, this.explorer.node, this.bottom);
   }
