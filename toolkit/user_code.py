@@ -72,7 +72,13 @@ def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
 def module_of(node: fx.Node) -> str:
     """The path of the innermost module that led to a node, or to the forward node that it differentiates."""
     keys = "fwd_nn_module_stack", "nn_module_stack"
-    meta = _nearest(node, lambda meta: any(key in meta for key in keys))
+    # A pattern's replacement keeps the stack trace alone, which it shares with what is left of the same call.
+    around, before, after = [node], node, node
+    for _ in range(0 if any(key in node.meta for key in keys) else 32):
+        around += [before := before.prev, after := after.next]
+    alike = (n.meta for n in around if n is node or n.meta.get("stack_trace", 0) == node.meta.get("stack_trace"))
+    meta = next((meta for meta in alike if any(key in meta for key in keys)), None)
+    meta = meta or _nearest(node, lambda meta: any(key in meta for key in keys))
     stack = meta.get(keys[0]) or meta.get(keys[1])
     return next(reversed(stack.values()))[0] if stack else ""
 

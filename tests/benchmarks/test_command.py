@@ -28,6 +28,14 @@ def test_chosen_cases_of_two_calls_merge(tmp_path, capsys):
     assert [row.case for row in tk.load(tmp_path / "all").rows] == ["random", "coordinate"]
 
 
+def test_a_section_resumes_and_runs_its_cases_side_by_side(tmp_path, capsys):
+    command = ["--section", "strategies", "--out", str(tmp_path / "run.json"), "--resume", "random"]
+    assert main(command) == 0 and "random ..." in capsys.readouterr().err
+    assert main(command) == 0 and "random ..." not in capsys.readouterr().err
+    assert main([*command, "coordinate", "--jobs", "2"]) == 0
+    assert [row.case for row in tk.load(tmp_path / "run.json").rows] == ["random", "coordinate"]
+
+
 def test_gpus_get_a_table_each_and_a_failed_case_is_in_no_mean():
     def row(card, case, ratio, error=""):
         return Row("tuning", case, Platform(card, "2.11", "3.6"), "", {"gain_x": ratio, "tune_s": 1.0}, error)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import toolkit as tk
+from tests.course import ROOT
 from tests.widgets import results
 from tests.widgets.driving import expect, open_file
 from toolkit.records import files
@@ -39,6 +40,22 @@ def test_a_line_is_linked_in_every_stage(opened):
         assert load in lit and not re.search(r"tt\.store|st\.global|STG|aten\.relu", lit), stage
         assert not re.search(r"\.loc\s|#loc|!dbg|//## File", e.lines("left")), stage
     assert e("input[name], [aria-label=Target]").count() == 0, "a page cannot recompile"
+
+
+def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
+    e = opened(ROOT / "tests" / "samples" / "profile.v1.json")
+    assert "estimated" in e(".tkx-head").text_content()
+    e.click(".tkx-modules .tkx-body .tkx-trial", "layers.*.up")
+    e.click(".tkx-launches .tkx-body .tkx-trial", re.compile("^addmm"))
+    assert (
+        "self.up(" in e(".tkx-launch").text_content() and "self.up(" in e.lit("left") and e.chosen("Kernel") == "none"
+    )
+    e.click(".tkx-modules .tkx-body .tkx-trial", "layers.*.norm")
+    assert "layer_norm" in e.lines("right") and "layer_norm" in e(".tkx-launches .tkx-lit").text_content()
+    e.choose("Kernel", "gelu")
+    assert "gelu" in e(".tkx-launches .tkx-lit").text_content()
+    e.click(".tkx-finding", "float32-matmul")
+    assert "mm f32" in e(".tkx-launches .tkx-lit").text_content()
 
 
 def test_a_page_saved_without_sass_says_so(opened):

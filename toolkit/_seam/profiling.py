@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
-from torch._inductor import compile_fx, scheduler
+from torch._inductor import compile_fx, config, cudagraph_trees, scheduler
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 from torch.utils import _python_dispatch
@@ -99,8 +99,17 @@ def switch_cuda_graphs(patches: Patches, wanted: Callable[[], bool]) -> None:
 
     @patches.around(compile_fx, "cudagraphify")
     def cudagraphify(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        replay = original(wrapper, *args, **kwargs)
-        return lambda inputs: replay(inputs) if wanted() else wrapper(inputs)
+        replay, has_manager = original(wrapper, *args, **kwargs), config.triton.cudagraph_trees
+
+        def run(inputs: list[Any]) -> Any:
+            if wanted():
+                return replay(inputs)
+            if has_manager:  # a backward graph that cannot be captured expects its forward graph to have made one
+                with without_modes():
+                    cudagraph_trees.get_manager(kwargs["device_index"])
+            return wrapper(inputs)
+
+        return run
 
 
 def watch_compilations(patches: Patches, report: Callable[[Any, str, float], None]) -> None:

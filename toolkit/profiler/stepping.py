@@ -15,7 +15,10 @@ MOST_STEPS = 20  # past Dynamo's limit on the compilations of one frame
 
 @dataclass
 class TrainingStep:
-    """With `call.backward`, a step starts with no gradients and ends with `.backward()` on its outputs."""
+    """With `call.backward`, a step starts with no gradients and ends with `.backward()` on its loss.
+
+    That is every output with no dimensions. Where there is none, all outputs get a gradient of ones.
+    """
 
     call: Call
     compiled: Any
@@ -29,6 +32,7 @@ class TrainingStep:
         if not self.call.backward:
             return
         ends = differentiable(outputs)
+        ends = [end for end in ends if not end.ndim] or ends
         if self._leaves is None:
             self._leaves = gradient_leaves(ends, [])
             for leaf in self._leaves:

@@ -87,8 +87,9 @@ def summed(p: ProfileRecord, name: str, calls: Sequence[StepCall]) -> TimeRow:
 
 
 def grouped_rows(p: ProfileRecord, calls: Iterable[StepCall], by: str) -> list[TimeRow]:
-    groups = grouped((call for call in calls if call.spans), KEYS[by])
-    return sorted((summed(p, name, calls) for name, calls in groups.items()), key=lambda row: -row.lost_ms)
+    """Kernels of two graphs may have one name, and stay apart."""
+    groups = grouped((c for c in calls if c.spans), lambda c: (KEYS[by](c), c.kernel if by == "kernel" else None))
+    return sorted((summed(p, name, calls) for (name, _), calls in groups.items()), key=lambda row: -row.lost_ms)
 
 
 def time_rows(p: ProfileRecord, by: str) -> list[TimeRow]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from toolkit.codegen.work import misaligned_stride
+from toolkit.codegen.work import MOVES_ONLY, misaligned_stride
 from toolkit.profiler.findings.stakes import about, taking, time_us
 from toolkit.records.kernel import Finding
 from toolkit.records.profile import ProfileRecord, StepCall
@@ -100,7 +100,7 @@ def _kernels(p: ProfileRecord) -> Iterator[Finding]:
     slow = (c for c in p.calls if c.graph and c.work.kind in kinds and _floor_share(p, [c]) < SLOW_KERNEL)
     for (_, _, kind), calls in grouped(slow, lambda c: (c.site.place, c.site.phase, c.work.kind)).items():
         worst = max(calls, key=lambda call: call.time_us)
-        ops = [op.removeprefix("aten.") for op in worst.ops]
+        ops = [op.removeprefix("aten.") for op in worst.ops if not MOVES_ONLY.search(f"{op}.")] or list(worst.ops)
         if kind == "scatter":
             advice = "sum by segment, or gather where it now scatters: atomic updates of one address queue up."
         elif worst.kernel is None:

@@ -43,7 +43,8 @@ function kernelChoice(kernels, chosen, onchoose) {
   const holder = h("span", { class: "tkx-grow" });
   const narrow = (text) => {
     const fits = (k) => k.place === chosen || `${k.name} ${k.label}`.toLowerCase().includes(text.toLowerCase());
-    put(holder, choice("Kernel", kernels.filter(fits).map((k) => [k.place, k.label]), chosen, onchoose));
+    const options = kernels.filter(fits).map((k) => [k.place, k.label]);
+    put(holder, choice("Kernel", chosen < 0 ? [[chosen, "none"], ...options] : options, chosen, onchoose));
   };
   narrow("");
   const attributes = { type: "search", placeholder: "narrow the list", "aria-label": "Narrow the kernels" };
