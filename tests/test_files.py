@@ -27,7 +27,8 @@ def covers(saved, original):
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
 def test_a_sample_opens_whole(sample, tmp_path):
     result = tk.load(sample)
-    assert covers(json.loads(result.save(tmp_path / "again.json").read_text()), json.loads(sample.read_text()))
+    saved, original = (json.loads(path.read_text()) for path in (result.save(tmp_path / "again.json"), sample))
+    assert saved.pop("version") >= original.pop("version") and covers(saved, original)
     assert repr(result) and "<script" not in result._repr_html_()
 
 

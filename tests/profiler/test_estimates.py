@@ -48,6 +48,25 @@ def test_each_call_has_its_module_and_line_in_both_passes():
     assert "Scheduled" not in stack().compilation.graphs[0].wrapper
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.softmax, self.head = nn.Embedding(512, 64), nn.Softmax(-1), nn.Linear(64, 512, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        position = torch.arange(64, device=ids.device)
+        bias = (position % 3 - position // 5 + position * 7).float()
+        return self.head(self.softmax(self.embed(ids) + bias)).square().sum()
+
+
+@pytest.mark.contract
+def test_neither_a_fused_constant_nor_a_sum_of_gradients_takes_a_call_from_its_module():
+    p = tk.profile(Tied().to("meta"), torch.zeros(256, dtype=torch.long, device="meta"), target="h100", backward=True)
+    assert [call.site.module for call in p.calls if call.work.flops] == ["head"] * 3
+    assert p.calls[0].site.module == "softmax" and "aten.arange" not in p.calls[0].ops
+
+
 def test_flops_are_those_that_torch_counts_in_eager():
     model, x = models.on_meta()
     with FlopCounterMode(display=False) as counter:

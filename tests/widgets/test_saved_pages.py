@@ -46,7 +46,7 @@ def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
     e = opened(ROOT / "tests" / "samples" / "profile.v1.json")
     assert "estimated" in e(".tkx-head").text_content()
     e.click(".tkx-modules .tkx-body .tkx-trial", "layers.*.up")
-    e.click(".tkx-launches .tkx-body .tkx-trial", re.compile("^addmm"))
+    e.click(".tkx-launches .tkx-body .tkx-trial", re.compile("^(add)?mm "))
     assert (
         "self.up(" in e(".tkx-launch").text_content() and "self.up(" in e.lit("left") and e.chosen("Kernel") == "none"
     )

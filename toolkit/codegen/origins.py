@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
 from toolkit._seam.inductor.watching.names import op_name
@@ -21,13 +22,21 @@ def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: A
         prefix + node.name,
         op_name(op),
         None if same else op_name(whole),
-        place_of(frames_of(node)),
+        place_of(frames_of(_written_as(node))),
         tuple(prefix + source.name for source in _producers(node)),
         "extern" if extern_call else "lowered",
         extern_call or _author(lowering),
-        module_of(node),
+        module_of(_written_as(node)),
         work_of_node(node, bool(extern_call)),
     )
+
+
+def _written_as(node: fx.Node) -> fx.Node:
+    """Inductor fuses a sum of two gradients into the matmul that makes one, and keeps only what it knew of the sum."""
+    if node.target is torch.ops.aten.addmm.default and "Gradient addition" in (node.meta.get("stack_trace") or ""):
+        factors: Any = node.args[1:3]
+        return next((factor for factor in factors if factor.target is torch.ops.aten.permute.default), factors[0])
+    return node
 
 
 def _producers(node: fx.Node) -> list[fx.Node]:

@@ -1,5 +1,6 @@
 """Joining a traced step to its compilation: each call in a graph gets its kernel, its work, its module and its line."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,14 +11,22 @@ from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import Origin
 from toolkit.records.profile import Site, StepCall
 
+_REDUCES = re.compile(r"\.(sum|mean|var_mean|a?max|a?min|argmax|argmin|cumsum|prepare_softmax_online)\.")
+
 
 def attributed(trace: StepTrace, tracer: Tracer, compilation: CompilationRecord) -> list[StepCall]:
     kernels = {(kernel.graph or "", kernel.name): place for place, kernel in enumerate(compilation.kernels)}
     behind: dict[tuple[str, str], list[Origin]] = {}
     for graph in compilation.graphs:
         nodes = {origin.node: origin for origin in graph.nodes}
+        constants: set[str] = set()
+        for origin in graph.nodes:
+            if constants.issuperset(origin.inputs):
+                constants.add(origin.node)
         for step in graph.steps:
             origins = [nodes[node] for node in step.nodes if node in nodes]
+            # A constant, such as a causal mask, is computed anew in each kernel that uses it.
+            origins = [origin for origin in origins if origin.node not in constants] or origins
             behind |= {(graph.name, operation): origins for operation in step.operations}
     first_bytes: dict[int, int] = {}
     calls = []
@@ -40,9 +49,14 @@ def attributed(trace: StepTrace, tracer: Tracer, compilation: CompilationRecord)
 
 
 def _site(origins: Sequence[Origin], run: GraphRun, tracer: Tracer) -> Site:
-    """A fused kernel belongs to its matmul or scatter, or else to the line with most nodes, views and casts aside."""
+    """A fused kernel belongs to its matmul, scatter or reduction, or else to the line with most nodes."""
     main = [o for o in origins if o.work or "index_put" in o.op or "scatter_" in o.op]
-    main = main or [o for o in origins if not MOVES_ONLY.search(o.op)] or list(origins)
+    main = (
+        main
+        or [o for o in origins if _REDUCES.search(o.op)]
+        or [o for o in origins if not MOVES_ONLY.search(o.op)]
+        or list(origins)
+    )
     if not main or run.site.phase == "optimizer":  # its nodes are from torch's own lines
         return run.site
     (module, place), _ = Counter((origin.module, origin.place) for origin in main).most_common(1)[0]
