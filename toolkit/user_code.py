@@ -19,6 +19,7 @@ TORCH, TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/"
 _LIBRARIES = (str(Path(TORCH).parent), str(Path(re.__file__).parents[1]))
 _COMPILER = (
     TORCH,
+    f"{Path(TORCH).parent}/triton/",
     *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering", "profiler")),
     f"{TOOLKIT}patching.py",
 )
@@ -44,13 +45,17 @@ def place_of(frames: Iterable[tuple[str, Any, str | None]]) -> Place | None:
 
 
 def running_line(outermost: CodeType) -> Place | None:
-    """The innermost line on the stack that is not the compiler's, inside a call of `outermost`."""
+    """Inside a call of `outermost`: the innermost line that is not the compiler's, or else that of a torch layer."""
+    found = None
     for frame, line in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code is outermost:
             break
         if not _is_compilers(file := frame.f_code.co_filename):
-            return place_of([(file, line, linecache.getline(file, line or 0))])
-    return None
+            found = file, line
+            break
+        if found is None and frame.f_code.co_name == "forward" and file.startswith(f"{TORCH}nn/"):
+            found = file, line
+    return found and place_of([(*found, linecache.getline(found[0], found[1] or 0))])
 
 
 def _is_compilers(file: str) -> bool:

@@ -7,6 +7,8 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -190,6 +192,37 @@ def test_cuda_graphs_take_the_launches_off_the_host():
     )
     assert plain.findings[0].code == "host-bound" and "reduce-overhead" in plain.findings[0].advice
     assert graphed.gpu_ms == pytest.approx(plain.gpu_ms) and graphed.step_ms < plain.step_ms / 4
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_eager_attention_gets_the_backend_of_the_target(device):
+    q = torch.empty(2, 8, 4096, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    attend = lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    p = tk.profile(attend, q, target="a100", backward=True, compile=False)
+    forward, backward = (call.work for call in p.calls if call.work.flops)
+    assert forward.form == "flash" and backward.flops == 2.5 * forward.flops and p.peak_gb < 0.2
+    assert forward.flops == pytest.approx(2 * 2 * 16 * 4096**2 * 64 / 2, rel=1e-3)
+
+
+@triton.jit
+def add_one(source, target, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + offsets, tl.load(source + offsets) + 1)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_hand_written_kernel_has_its_line_and_its_time_is_a_guess(compile):
+    def launch(x):
+        y = torch.empty_like(x)
+        add_one[(len(x) // 1024,)](x, y, 1024)
+        return y
+
+    p = tk.profile(launch, torch.empty(1 << 26, **META), target="h100", compile=compile)
+    (call,) = p.calls
+    assert call.site.place.text.startswith("add_one[") and call.work.bytes == 1 << 28 == round(1e9 * p.peak_gb)
+    assert "def add_one" in p.compilation.kernels[call.kernel].source and "bytes alone" in p.guesses[-1]
 
 
 def test_a_template_has_the_flops_of_its_matmul():

@@ -21,10 +21,11 @@ from toolkit.profiler.stepping import TrainingStep, steady_trace
 from toolkit.profiler.tracing import StepTrace, Tracer
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.profile import Allocation, ProfileRecord, StepCall
-from toolkit.records.roofline import rates_of
+from toolkit.records.roofline import LAUNCH_US, rates_of
 from toolkit.records.target import Target
+from toolkit.views.profile_rows import grouped
 
-_EAGER_SHARE = 0.05
+_NOTABLE_SHARE = 0.02  # of the time on the GPU
 
 
 def estimated(call: Call, plan: Plan, target: Target) -> ProfileRecord:
@@ -37,8 +38,7 @@ def estimated(call: Call, plan: Plan, target: Target) -> ProfileRecord:
         guesses = list(compilation.guesses)
         rates = rates_of(target, guesses.append)
         calls, step_us = timeline.simulated(calls, rates, cuda_graphs)
-        if sum(each.time_us for each in calls if not each.graph) > _EAGER_SHARE * step_us:
-            guesses.append("eager code takes the paths that it takes on the CPU, as in attention and in autocast")
+        guesses += _unknowns(calls)
         allocations = *trace.lifetimes.allocations(calls), *_library_workspaces(calls, target)
         facts = {"basis": "estimated", "date": "", "rates": rates, "step_us": step_us, "cuda_graphs": cuda_graphs}
         return _record(tracer, compilation, calls, allocations, guesses=tuple(dict.fromkeys(guesses)), **facts)
@@ -87,6 +87,15 @@ def _record(
     waits = tuple(timeline.waits_between(calls, tracer.ended_by))
     record = ProfileRecord(compilation=compilation, calls=tuple(calls), waits=waits, allocations=allocations, **facts)
     return replace(record, findings=findings.of_profile(record, tracer.recompilations, tracer.attention))
+
+
+def _unknowns(calls: Sequence[StepCall]) -> Iterator[str]:
+    least_us = _NOTABLE_SHARE * sum(call.time_us for call in calls)
+    if sum(call.time_us for call in calls if not call.graph and call.site.place) > least_us:
+        yield "eager code takes the paths that it takes on the CPU, and autocast for CUDA does not reach it"
+    for name, unknown in grouped((call for call in calls if call.work.kind == "other"), lambda call: call.name).items():
+        if sum(call.time_us - LAUNCH_US for call in unknown) > least_us:
+            yield f"the time of {name} is from its bytes alone, as its arithmetic is not known"
 
 
 def _library_workspaces(calls: Sequence[StepCall], target: Target) -> Iterator[Allocation]:

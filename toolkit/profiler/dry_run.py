@@ -39,6 +39,7 @@ class DryTracer(Tracer):
     def watch(self, patches: Patches) -> None:
         super().watch(patches)
         self._host = dispatch.host_device()
+        dispatch.replace_host_attention()
         launches.allocate_with(patches, self._allocate)
 
     def _allocate(self, size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
@@ -116,7 +117,7 @@ class DryTracer(Tracer):
         return op(*args, **kwargs)
 
     def _announce(self, what: str) -> None:
-        place = running_line(Tracer.trace.__code__)
+        place = "a branch or size inside a graph" if self._in_wrapper else running_line(Tracer.trace.__code__)
         guesses.announce(f"{what} that is read{f' at {place}' if place else ''} was not computed, and is taken to be 0")
 
 

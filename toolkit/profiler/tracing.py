@@ -33,7 +33,7 @@ _WAITS_FOR_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_s
 
 @dataclass(frozen=True)
 class GraphRun:
-    """A run of a compiled graph. `module` is the one that runs it, since layers with a break share their graphs."""
+    """A run of a compiled graph. `site` is where it is called, since layers with a break share their graphs."""
 
     draft: GraphDraft
     site: Site

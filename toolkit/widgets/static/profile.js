@@ -30,11 +30,12 @@ class ProfileExplorer {
     return this.code.go({ module, row, kernel, graph: graph < 0 ? undefined : graph });
   }
 
-  // A finding leads to its kernel, or else to the row with most lost time at its line.
+  // A finding leads to its kernel or library call, or else to the row with most lost time at its line.
   finding(found) {
     const rows = this.profile.modules[0].rows;
-    const byKernel = rows.findIndex((row) => row.name === found.kernel && row.graph === found.graph);
-    const row = byKernel >= 0 ? byKernel : rows.findIndex((each) => found.place && each.place === found.place);
+    const atLine = (row) => found.place && row.place === found.place;
+    const exact = (row) => (found.kernel ? row.name === found.kernel && row.graph === found.graph : atLine(row) && row.kernel < 0);
+    const row = rows.findIndex(rows.some(exact) ? exact : atLine);
     const words = [h("b", null, found.code), found.stake && ` (${found.stake})`, ` ${found.cause} `, h("i", null, `Try: ${found.advice}`)];
     return button([words, found.place && h("code", null, ` ${found.place}`)], () => row >= 0 && this.open(0, row), { class: "tkx-finding" });
   }
