@@ -1,10 +1,10 @@
 """`tk.profile` with no GPU: the zoo on meta tensors beside what an H200 measured, and a model of 8B weights."""
 
 import resource
-import time
 from functools import partial
 
 import toolkit as tk
+from toolkit.benchmarks.inspection import timed
 from toolkit.benchmarks.zoo import ZOO, TextModel
 from toolkit.records.benchmark import Figures
 
@@ -45,17 +45,11 @@ def _estimate(name: str) -> Figures:
 
 
 def llama_8b() -> Figures:
-    """A training step of 32 layers on 4,096 tokens. Run it alone: `host_gb` is the most that any child has held."""
-    start = time.perf_counter()
+    """A training step of 32 layers on 4,096 tokens. Run it alone: `host_gb` adds the peaks of this process and a child."""
     model, args, backward = TextModel("llama", "CausalLM", 1, 4096, 32, config=_LLAMA_8B)("meta")
-    p = tk.profile(model, *args, target="h100", backward=backward)
-    held_kb = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return {
-        "gpu_ms": p.gpu_ms,
-        "peak_gb": p.peak_gb,
-        "wall_s": time.perf_counter() - start,
-        "host_gb": sum(held_kb) / 1e6,
-    }
+    p, wall_s, cpu_s = timed(lambda: tk.profile(model, *args, target="h100", backward=backward))
+    held_kb = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return {"gpu_ms": p.gpu_ms, "peak_gb": p.peak_gb, "wall_s": wall_s, "cpu_s": cpu_s, "host_gb": held_kb / 1e6}
 
 
 CASES = {name: partial(_estimate, name) for name in ZOO} | {"llama_8b": partial(llama_8b)}
