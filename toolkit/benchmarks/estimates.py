@@ -45,7 +45,7 @@ def _estimate(name: str) -> Figures:
 
 
 def llama_8b() -> Figures:
-    """A training step of 32 layers on 4,096 tokens. Run it alone: `host_gb` adds the peaks of this process and a child."""
+    """A training step of 32 layers on 4,096 tokens. Run it alone, since `host_gb` counts the largest child."""
     model, args, backward = TextModel("llama", "CausalLM", 1, 4096, 32, config=_LLAMA_8B)("meta")
     p, wall_s, cpu_s = timed(lambda: tk.profile(model, *args, target="h100", backward=backward))
     held_kb = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
