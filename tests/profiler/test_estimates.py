@@ -265,6 +265,7 @@ def test_every_view_says_that_it_is_estimated(tmp_path):
     p = tk.load(stack().save(tmp_path / "p.json"))
     assert not p.measured and repr(p) == repr(stack()) and p.table().equals(stack().table())
     assert "estimated" in repr(p) and "estimated" in p._repr_html_() and len(repr(p).splitlines()) < 20
+    assert "estimated" in repr(p.findings[0]) and "estimated" in p.findings[0]._repr_html_()
     for what in ("time", "memory", "roofline"):
         assert "Estimated" in p.plot(what).get_supxlabel() and p.plot(what)._repr_png_()
     events = json.loads(p.export_trace(tmp_path / "trace.json").read_text())["traceEvents"]

@@ -133,6 +133,7 @@ class Finding(Record):
     """Something that slows a kernel or a program. `line` is in the kernel's source, and `place` in the user's.
 
     In a profile, `at_stake_ms` or `at_stake_gb` is the most that the cure could win back from each step.
+    With `estimated`, none of its figures was measured.
     """
 
     code: str
@@ -145,6 +146,7 @@ class Finding(Record):
     place: Place | None = None
     at_stake_ms: float | None = None
     at_stake_gb: float | None = None
+    estimated: bool = False
 
     @property
     def message(self) -> str:
@@ -152,11 +154,11 @@ class Finding(Record):
 
     @property
     def at_stake(self) -> str:
-        """'up to 4.2 ms and 1.5 GB'."""
+        """'up to 4.2 ms and 1.5 GB, estimated'."""
         amounts = [
             f"{float(f'{n:.3g}'):g} {unit}" for n, unit in ((self.at_stake_ms, "ms"), (self.at_stake_gb, "GB")) if n
         ]
-        return f"up to {' and '.join(amounts)}" if amounts else ""
+        return f"up to {' and '.join(amounts)}{', estimated' * self.estimated}" if amounts else ""
 
     def __str__(self) -> str:
         return f"{self.code}{f' ({self.at_stake})' * bool(self.at_stake)}: {self.message}"

@@ -1,6 +1,7 @@
 """What would win a step's time or memory back. Each rule reads the profile alone; docs/profiling.md lists them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from toolkit.profiler.findings import attention, gpu, host, memory
 from toolkit.records.kernel import Finding
@@ -21,4 +22,5 @@ def of_profile(
 
     found = [*attention.findings(p, obstacles), *gpu.findings(p), *host.findings(p, recompilations)]
     found = [f for f in (*found, *memory.findings(p)) if f.code in _ALWAYS or share(f, peak_bytes) >= LEAST_SHARE]
+    found = [replace(finding, estimated=p.basis == "estimated") for finding in found]
     return tuple(sorted(found, key=lambda f: (f.code != "out-of-memory", -share(f, p.capacity_bytes))))
