@@ -3,7 +3,7 @@
 import functools
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor import backend as inductor
 from toolkit._seam.inductor.backend import Choices
 from toolkit.compiler.call import output_tensors
-from toolkit.compiler.counting import MatchCounter
+from toolkit.compiler.counting import MatchCounter, PassCounter
 from toolkit.compiler.plan import Heuristics, Plan
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records.op import SubstitutionReport
+from toolkit.records.passes import PassReport
 from toolkit.records.tuning import PinReport
+
+_OTHER_BACKEND = "This function is compiled with a backend other than Inductor. Pass it uncompiled."
 
 
 def split(fn: Any) -> tuple[Any, Plan]:
@@ -43,6 +46,17 @@ def apply(fn: Any, plan: Plan) -> Any:
     original, own = split(fn)
     frames.drop_superseded("", None)
     return presented(CompiledFunction(original, own.then(plan)))
+
+
+def plan_of_settings(tool: str, settings: Mapping[str, Any]) -> Plan:
+    """From the keywords that a tool shares with `torch.compile`."""
+    if unknown := settings.keys() - {"dynamic", "fullgraph", "mode", "options"}:
+        raise ToolkitError(f"{tool} has no {min(unknown)}=. It takes dynamic, fullgraph, mode and options.")
+    try:
+        mode, options = map(inductor.check_options, ({"mode": settings.get("mode")}, settings.get("options")))
+    except ToolkitError as error:
+        raise ToolkitError(f"{tool}: {error}") from None
+    return Plan(mode | options, settings.get("dynamic"), settings.get("fullgraph"))
 
 
 def presented(compiled: "CompiledFunction") -> Any:
@@ -73,22 +87,28 @@ class CompiledFunction:
         self._switch: Any = None
         self._code = dynamo.with_own_code(fn) if own_code else dynamo.without_own_compilation(fn)
         here = plan.on(machine.platform_here()) if plan.tuned else plan
-        passes: list[tuple[str, Any]] = [("pre_grad", self._counter.rewrite)] if self._counter else []
-        passes += [(each.stage, each) for each in here.passes]
-        options = inductor.with_passes({**here.options, **here.heuristics.options}, passes, here.digest)
+        if plan.backend and here.passes:
+            raise ToolkitError(_OTHER_BACKEND)
+        self._passes = PassCounter(here.passes)
+        passes = [inductor.NamedPass("pre_grad", "tk.substitute", self._counter.rewrite)] if self._counter else []
+        passes += self._passes.for_slots()
+        own = {**here.options, **here.heuristics.options}
+        options = functools.partial(inductor.with_passes, own, passes, lambda: here.digest)
         if here.kernels or here.tuned or here.heuristics != Heuristics() or on_wrapper:
             self._compiler = self._with_kernel_switch(here, options)
+        elif here.passes:
+            self._compiler = {"backend": inductor.Backend(options, None, "", self._passes.read_note)}
         else:
-            self._compiler = {"backend": plan.backend} if plan.backend else {"options": options or None}
+            self._compiler = {"backend": plan.backend} if plan.backend else {"options": options() or None}
         self._compile(here.dynamic)
         # An enclosing torch.compile breaks its graph here, where it would otherwise inline `fn` without the plan.
         self._call = torch.compiler.disable(self._call_compiled)
 
-    def _with_kernel_switch(self, plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
+    def _with_kernel_switch(self, plan: Plan, options: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         from toolkit.compiler.switching import KernelSwitch  # it needs Triton, which substitutions do not
 
         if plan.backend:
-            raise ToolkitError("This function is compiled with a backend other than Inductor. Pass it uncompiled.")
+            raise ToolkitError(_OTHER_BACKEND)
         mismatch = machine.mismatch(plan.tuned.platform) if plan.tuned else ""
         if mismatch:
             message = f"This tuning is not applied, and Inductor's defaults are used: {mismatch}. Tune again here."
@@ -96,7 +116,8 @@ class CompiledFunction:
         self._switch = KernelSwitch(plan, mismatch)
         scale, matmuls = plan.heuristics.split_scale, plan.heuristics.matmuls
         choices = None if scale == 1 and matmuls is None else Choices(scale, matmuls)
-        return {"backend": inductor.Backend(options, choices, plan.digest, self._graph_captured, self._wrapper_loaded)}
+        hooks = self._passes.read_note, self._graph_captured, self._wrapper_loaded
+        return {"backend": inductor.Backend(options, choices, plan.digest, *hooks)}
 
     def _compile(self, dynamic: bool | None) -> None:
         fullgraph = bool(self.plan.fullgraph)
@@ -119,8 +140,8 @@ class CompiledFunction:
             return self._call(*args, **kwargs)
         if self.plan.substitutions or self.plan.passes:
             raise ToolkitError(
-                "torch.export would trace the original model, without its substitutions. "
-                "Call the replacement ops in the model's own code, and export that."
+                "torch.export would trace the original model, without its substitutions and graph passes. "
+                "Make those changes in the model's own code, and export that."
             )
         return self.fn(*args, **kwargs)
 
@@ -128,6 +149,7 @@ class CompiledFunction:
         result = self._compiled(*args, **kwargs)
         if self._counter:
             self._counter.after_call()
+        self._passes.warn()
         if self._switch and not self._has_run and not any(t.requires_grad for t in output_tensors(result)):
             self._switch.warn_of_unused()
         self._has_run = True
@@ -161,16 +183,25 @@ class CompiledFunction:
         return self._counter.report() if self._counter else SubstitutionReport((), self._has_run)
 
     @property
+    def pass_report(self) -> PassReport:
+        """How often each graph pass matched and at which lines, in the latest call or tool that compiled it."""
+        return self._passes.report()
+
+    @property
     def matches(self) -> dict[Any, int]:
-        """How many places each pattern matched, by the keys that were given."""
+        """How many places each pattern matched, by the keys that were given, and each graph pass, by its name."""
         keys = self.plan.substitutions.keys if self.plan.substitutions else []
-        return {key: swap.matches for key, swap in zip(keys, self.report.swaps, strict=True)}
+        swaps = {key: swap.matches for key, swap in zip(keys, self.report.swaps, strict=True)}
+        return swaps | {outcome.name: outcome.matches for outcome in self.pass_report.outcomes}
+
+    def _reports(self) -> list[SubstitutionReport | PassReport]:
+        return [*[self.report] * bool(self._counter), *[self.pass_report] * bool(self._passes.passes)]
 
     def __repr__(self) -> str:
-        return repr(self.report) if self._counter else f"<compiled {name_of(self.fn)}>"
+        return "\n\n".join(map(repr, self._reports())) or f"<compiled {name_of(self.fn)}>"
 
     def _repr_html_(self) -> str | None:
-        return self.report._repr_html_() if self._counter else None
+        return "".join(report._repr_html_() or "" for report in self._reports()) or None
 
 
 class CompiledModule(dynamo.ModuleWrapper):
@@ -186,6 +217,10 @@ class CompiledModule(dynamo.ModuleWrapper):
         return self.forward.report
 
     @property
+    def pass_report(self) -> PassReport:
+        return self.forward.pass_report
+
+    @property
     def matches(self) -> dict[Any, int]:
         return self.forward.matches
 
@@ -193,7 +228,7 @@ class CompiledModule(dynamo.ModuleWrapper):
         return presented, (self.forward,)
 
     def __repr__(self) -> str:
-        return repr(self.forward) if self.forward.plan.substitutions else super().__repr__()
+        return repr(self.forward) if self.forward._reports() else super().__repr__()
 
     def _repr_html_(self) -> str | None:
         return self.forward._repr_html_()

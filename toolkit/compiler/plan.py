@@ -10,7 +10,10 @@ from torch.fx import Graph
 from toolkit.digests import digest
 from toolkit.records.machine import Platform
 from toolkit.records.op import SubstitutionReport
+from toolkit.records.passes import PassOutcome
 from toolkit.records.tuning import Config
+
+Stage = Literal["pre_grad", "joint", "post_grad"]
 
 
 class Substitutions(Protocol):
@@ -33,13 +36,16 @@ class PlannedPass(Protocol):
     """A change to a graph, which runs in one of Inductor's slots for custom passes."""
 
     @property
-    def stage(self) -> Literal["pre_grad", "joint", "post_grad"]: ...
+    def name(self) -> str: ...
+
+    @property
+    def stage(self) -> Stage: ...
 
     @property
     def digest(self) -> str:
         """It changes whenever the pass may give another graph."""
 
-    def __call__(self, graph: Graph) -> object: ...
+    def __call__(self, graph: Graph) -> PassOutcome: ...
 
 
 class SourceChange(Protocol):
@@ -119,10 +125,11 @@ class Plan:
     def digest(self) -> str:
         """Of what changes Inductor's output and is in no cache key otherwise.
 
-        Options and substitutions are there already. A kernel is replaced only once its wrapper has been loaded, so
-        plans that differ in their kernels alone share cache entries, and cannot mix.
+        Options are there already, and so is the graph that substitutions and the passes of earlier stages leave. A
+        kernel is replaced only once its wrapper has been loaded, so plans that differ in their kernels alone share
+        cache entries, and cannot mix.
         """
-        return digest(self.heuristics, [(each.stage, each.digest) for each in self.passes])
+        return digest(self.heuristics, [(each.name, each.digest) for each in self.passes if each.stage == "post_grad"])
 
     def __deepcopy__(self, memo: Any) -> "Plan":
         return self  # a copy of a compiled module keeps its plan, and with it the user's own ops

@@ -17,6 +17,8 @@ from toolkit.lowering.spellings import Spelling
 
 # Functions from these modules touch nothing but their arguments, though they may have no schema.
 _PLAIN_MODULES = ("torch.nn.functional", "torch.functional", "_operator", "builtins", "math")
+# A key of a node's `meta`. It holds the node's function, if that is known to write to none of its arguments.
+READS_ONLY = "toolkit_reads_only"
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -90,7 +92,7 @@ class Effects:
         for node in graph.nodes:
             self._autocasts[node] = regions = fake_tensors.autocasts_after(node, regions)
             self._restore_example(node)
-            self._note_uses(node)
+            self.note_uses(node)
 
     def _restore_example(self, node: Node) -> None:
         """Inductor's own passes insert nodes with no fake value, as when they move a `tanh` before a `cat`."""
@@ -98,14 +100,15 @@ class Effects:
             with contextlib.suppress(Exception):  # the node then stays one whose effect is not known
                 node.meta["example_value"] = self.run(Spelling.of(node), node, whole=False).result
 
-    def _note_uses(self, node: Node) -> None:
+    def note_uses(self, node: Node) -> None:
+        """Take note of the memory that a node's inputs lie in now."""
         for memory in storages(node.all_input_nodes):
             self._users.setdefault(memory, []).append(node)
 
     def add(self, node: Node, effect: Effect) -> None:
         """Take note of a node that was inserted."""
         self._found[node] = effect
-        self._note_uses(node)
+        self.note_uses(node)
 
     def run(self, spelling: Spelling, at: Node, whole: bool = True) -> FakeCall:
         """Make a call on fake tensors, under the autocast that holds at a node."""
@@ -126,6 +129,8 @@ class Effects:
     def _find(self, node: Node) -> Effect:
         if node.op in ("placeholder", "get_attr", "output"):
             return Effect()
+        if node.meta.get(READS_ONLY) is node.target:
+            return Effect(is_random=True)
         if (name := spellings.op_of(node)) is None:
             return Effect(known=False)
         if isinstance(example(node), _NUMBERS) and "." not in name:

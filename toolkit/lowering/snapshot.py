@@ -55,7 +55,10 @@ def _global_names(code: types.CodeType) -> list[str]:
 
 
 class Snapshot:
-    """A private copy of `value` in `.value`, and a digest of all that it holds."""
+    """A private copy of `value` in `.value`, and a digest of all that it holds.
+
+    Unless it `is_complete`, it knows some object only by its address, which means nothing once the snapshot is gone.
+    """
 
     def __init__(self, value: Any) -> None:
         self._tokens: list[str] = []
@@ -64,6 +67,7 @@ class Snapshot:
         self._modules: list[tuple[types.ModuleType, types.ModuleType]] = []  # each with its copy
         self._late: list[Any] = []  # fills in a name that was not defined yet
         self._depth = 0
+        self.is_complete = True
         self.value = self._take(value)
         self._fill_modules()
         self.digest = digest(self._tokens)
@@ -78,6 +82,7 @@ class Snapshot:
     def _shared(self, value: Any) -> Any:
         """What cannot be copied is known by its address. The snapshot keeps it alive, so no other object has that."""
         self._note(id(value))
+        self.is_complete = False
         return value
 
     def _take(self, value: Any) -> Any:

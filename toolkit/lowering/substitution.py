@@ -7,10 +7,7 @@ from typing import Any
 
 from torch.fx import Graph
 
-from toolkit._seam.inductor.backend import check_options
 from toolkit.compiler import callables
-from toolkit.compiler.plan import Plan
-from toolkit.errors import ToolkitError
 from toolkit.lowering.effects import Effects
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.matching import OpPattern
@@ -63,13 +60,7 @@ def substitute(model: Callable[..., Any], swaps: Mapping[Any, Callable[..., Any]
     """
     if not callable(model) or not isinstance(swaps, Mapping) or not swaps:
         raise DefinitionError("tk.substitute takes a function or module, and a dict such as {torch.tanh: fast_tanh}.")
-    if unknown := settings.keys() - {"dynamic", "fullgraph", "mode", "options"}:
-        raise DefinitionError(f"tk.substitute has no {min(unknown)}=. It takes dynamic, fullgraph, mode and options.")
+    plan = callables.plan_of_settings("tk.substitute", settings)
     rules = Rules(tuple(Rule(key, replacement) for key, replacement in swaps.items()))
-    try:
-        options = check_options({"mode": settings.get("mode")}) | check_options(settings.get("options"))
-    except ToolkitError as error:
-        raise ToolkitError(f"tk.substitute: {error}") from None
     original, own = callables.split(model)
-    plan = replace(own, backend=None).then(Plan(options, settings.get("dynamic"), settings.get("fullgraph"), rules))
-    return callables.apply(original, plan)
+    return callables.apply(original, replace(own, backend=None).then(replace(plan, substitutions=rules)))

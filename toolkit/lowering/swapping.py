@@ -1,20 +1,21 @@
 """Swapping one match in a Dynamo graph for its replacement, or saying why it must be left as it is."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from toolkit._seam.dynamo.fake_tensors import hint, storage
+from toolkit._seam.dynamo.fake_tensors import storage
 from toolkit._seam.inductor.lowering import dispatch, schemas
 from toolkit._seam.inductor.lowering.short_errors import CompileError
 from toolkit._seam.tensors import tensors_in
 from toolkit.lowering import spellings
 from toolkit.lowering.effects import Effect, Effects, FakeCall, storages
 from toolkit.lowering.errors import DefinitionError
+from toolkit.lowering.layouts import copy_in_order, hints, memory_order, strides_of
 from toolkit.lowering.matching import Match, OpPattern, SubgraphPattern
 from toolkit.lowering.nodes import example
 from toolkit.lowering.signature import REQUIRED
@@ -188,8 +189,8 @@ def _loses_an_alias(match: Match, operands: list[Node], trial: FakeCall, effects
     base = example(bases[0])
     if set(bases) <= trial.storages.keys() and all(
         storage(new) == trial.storages[bases[0]]
-        and _hints([new.storage_offset(), *new.stride()])
-        == _hints([old.storage_offset() - base.storage_offset(), *old.stride()])
+        and hints([new.storage_offset(), *new.stride()])
+        == hints([old.storage_offset() - base.storage_offset(), *old.stride()])
         for new, old in pairs
     ):
         return False
@@ -210,10 +211,7 @@ class _Conversion(NamedTuple):
 
     def __call__(self, result: torch.Tensor) -> torch.Tensor:
         result = result.to(self.dtype)  # under autocast the original may have given another float type
-        if self.order is None:
-            return result
-        back = [self.order.index(axis) for axis in range(len(self.order))]
-        return result.permute(self.order).clone(memory_format=torch.contiguous_format).permute(back)
+        return result if self.order is None else copy_in_order(result, self.order)
 
 
 def _conversions(match: Match, operands: list[Node], trial: FakeCall, effects: Effects) -> list[_Conversion]:
@@ -224,9 +222,9 @@ def _conversions(match: Match, operands: list[Node], trial: FakeCall, effects: E
         is_shared = storage(new) in taken
         taken.add(storage(new))
         # A later view may rely on the strides, and a later write must not reach what a backward has saved.
-        differs = _strides(new) != _strides(old)
+        differs = strides_of(new) != strides_of(old)
         copy = is_new and (is_shared or differs or (old.requires_grad and effects.is_written_after(root, root)))
-        conversions.append(_Conversion(old.dtype, _order(old) if copy else None))
+        conversions.append(_Conversion(old.dtype, memory_order(old) if copy else None))
     return conversions
 
 
@@ -269,24 +267,6 @@ def _swap(match: Match, spelling: Spelling, trial: FakeCall, effects: Effects) -
     for node in sorted({*match.nodes, *match.repeats}, reverse=True):
         if not node.users:
             root.graph.erase_node(node)
-
-
-def _hints(numbers: Sequence[Any]) -> list[Any]:
-    return [hint(number) for number in numbers]
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    """A tensor's strides in this call. Those that say nothing, or depend on data, are 0."""
-    if tensor.layout != torch.strided:
-        return [0] * tensor.ndim
-    pairs = zip(_hints(tensor.shape), _hints(tensor.stride()), strict=True)
-    return [0 if size == 1 or stride is None else stride for size, stride in pairs]
-
-
-def _order(tensor: torch.Tensor) -> list[int]:
-    """The axes from the outermost in memory to the innermost."""
-    strides = _strides(tensor)
-    return sorted(range(tensor.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
 
 
 def _can_stand_for(new: Any, old: torch.Tensor) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch._C import _functorch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+from toolkit.patching import Patches
 
 
 def _innermost(tensor: Any) -> Any:
@@ -35,6 +37,11 @@ def hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)) else number
 
 
+def expression(number: Any) -> Any:
+    """The sympy expression of a symbolic integer. Any other number stands for itself."""
+    return number.node.expr if isinstance(number, torch.SymInt) else number
+
+
 def autocasts_after(node: Node, before: tuple[Node, ...]) -> tuple[Node, ...]:
     """The autocast regions of the graph that are open after `node`, given those that were open before it."""
     if node.target is _enter_autocast:
@@ -48,7 +55,9 @@ def mode_of(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     fakes = [tensor for tensor in map(_innermost, tensors) if isinstance(tensor, FakeTensor)]
     mode = fakes[0].fake_mode if fakes else detect_fake_mode() or torch._subclasses.FakeTensorMode()
     no_symbols = contextlib.nullcontext() if mode.shape_env is None else mode.shape_env.ignore_fresh_unbacked_symbols()
-    with mode, enable_python_dispatcher(), no_symbols:
+    with mode, enable_python_dispatcher(), no_symbols, Patches() as patches:
+        if (context := TracingContext.try_get()) is not None:  # higher-order ops look there, and a backend has its own
+            patches.set(context, fake_mode=mode)
         yield
 
 

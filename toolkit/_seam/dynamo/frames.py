@@ -36,14 +36,18 @@ def note_use(name: Hashable, definition: Hashable = None) -> None:
 
 
 def current_frame() -> Hashable:
-    """What tells apart the frames of one compiled function, between its graph breaks. A recompile has the same."""
+    """What tells apart the frames of one compiled function, between its graph breaks. A recompile has the same.
+
+    None while a backward graph is compiled at its first use.
+    """
     translator = _translator()
     return None if translator is None else id(translator.f_code)
 
 
 def current_compilation() -> Hashable:
-    """What tells apart two compilations of one frame."""
-    return str(CompileContext.current_trace_id())
+    """What tells apart two compilations of one frame. A backward graph has that of its forward graph."""
+    context = CompileContext.try_get()
+    return context and (context, context.attempt)
 
 
 def recompilations_left() -> int:

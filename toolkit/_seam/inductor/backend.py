@@ -1,11 +1,13 @@
 """Inductor as a backend: its options, heuristics and slots for passes, and the wrappers that it loads."""
 
 import contextlib
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor import codecache, compile_fx, config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -16,7 +18,8 @@ from torch._inductor.virtualized import V
 from toolkit.errors import SeamError, ToolkitError
 from toolkit.patching import Patches
 
-_PASS_SLOTS = {
+_NOTE = "toolkit note "
+PASS_SLOTS = {
     "pre_grad": "pre_grad_custom_pass",
     "joint": "joint_custom_post_pass",
     "post_grad": "post_grad_custom_post_pass",
@@ -75,7 +78,7 @@ def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
         if applying:  # compile_fx calls itself once it has applied the options
             return original(*args, config_patches=config_patches, **kwargs)
         own = config_patches or {}
-        passes = {name: value for name, value in own.items() if isinstance(value, _Passes)}
+        passes = {name: value for name, value in own.items() if isinstance(value, SlotPasses)}
         applying.append(True)
         try:
             return original(*args, config_patches={**own, **options, **passes}, **kwargs)
@@ -83,38 +86,63 @@ def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
             applying.pop()
 
 
-class _Passes(CustomGraphPass):
-    """The user's own passes in a slot, then a plan's."""
+class NamedPass(NamedTuple):
+    stage: str
+    name: str
+    run: Callable[[torch.fx.Graph], None]
 
-    def __init__(self, users: Sequence[Any], ours: Sequence[Any], digest: str) -> None:
+
+class SlotPasses(CustomGraphPass):
+    """The user's own passes in a slot, then a plan's. `digest()` is asked for whenever Inductor makes a key."""
+
+    def __init__(self, users: Sequence[Any], ours: Sequence[NamedPass], digest: Callable[[], str]) -> None:
         self.users, self.ours, self.digest = users, ours, digest
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        for each in (*self.users, *self.ours):
+        for each in self.users:
             each(graph)
+        for each in self.ours:
+            self.run(each, graph)
+
+    def run(self, each: NamedPass, graph: torch.fx.Graph) -> None:
+        """A method of its own, so that `tk.inspect` can watch each pass."""
+        each.run(graph)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's does if it has no identity."""
         known = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.users]
-        return None if None in known else repr([*known, self.digest])
+        return None if None in known else repr([*known, self.digest()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Passes, ((), (), self.digest)  # Inductor pickles its options into a cache key
+        return str, (self.digest(),)  # Inductor pickles its options into a cache key
 
-    def __deepcopy__(self, memo: Any) -> "_Passes":
+    def __deepcopy__(self, memo: Any) -> "SlotPasses":
         return self
 
 
-def with_passes(options: Mapping[str, Any], passes: Sequence[tuple[str, Any]], digest: str) -> dict[str, Any]:
-    """The options with each (stage, pass) in Inductor's slot for that stage. `digest` enters the cache keys."""
+def with_passes(options: Mapping[str, Any], passes: Sequence[NamedPass], digest: Callable[[], str]) -> dict[str, Any]:
+    """The options with each pass in Inductor's slot for its stage.
+
+    Only the last stage lies behind Inductor's graph cache, so only its slot puts `digest()` in the keys. Passes of the
+    last two stages need a `Backend`: a hit in AOTAutograd's cache would skip them.
+    """
     options = dict(options)
-    for stage, slot in _PASS_SLOTS.items():
-        if ours := [each for its_stage, each in passes if its_stage == stage]:
+    for stage, slot in PASS_SLOTS.items():
+        if ours := [each for each in passes if each.stage == stage]:
             users = options.get(slot, getattr(config, slot)) or ()
-            options[slot] = _Passes(users if isinstance(users, (tuple, list)) else (users,), ours, digest)
+            users = users if isinstance(users, (tuple, list)) else (users,)
+            options[slot] = SlotPasses(users, ours, digest if stage == "post_grad" else str)
             if stage == "pre_grad" and hasattr(config, "pre_grad_pass_timing"):  # else it always runs before the caches
                 options["pre_grad_pass_timing"] = "early"
     return options
+
+
+def note_in_cache(text: str) -> None:
+    """From a post-grad pass: keep text with the graph, for `Backend.on_note` to get now and at each cache hit.
+
+    Inductor stores with a graph what its counters gained while it was compiled.
+    """
+    counters["inductor"][f"{_NOTE}{uuid.uuid4().hex} {text}"] += 1
 
 
 class Wrapper:
@@ -141,30 +169,33 @@ class Wrapper:
 class Backend:
     """Inductor, with `on_inputs` told of each forward graph's real inputs and `on_wrapper` of each wrapper.
 
-    `choices` replaces Inductor's heuristics, and `digest` then enters the cache keys.
+    `options()` is asked for each graph, so that it sees the passes that the user has put in Inductor's config by then.
+    `choices` replaces Inductor's heuristics, and `digest` then enters the cache keys. `on_note` is for `note_in_cache`.
     """
 
-    options: dict[str, Any]
+    options: Callable[[], dict[str, Any]]
     choices: Any
     digest: str
-    on_inputs: Callable[[Sequence[Any]], None]
-    on_wrapper: Callable[[Wrapper], None]
+    on_note: Callable[[str], None]
+    on_inputs: Callable[[Sequence[Any]], None] | None = None
+    on_wrapper: Callable[[Wrapper], None] | None = None
     compiler_name = __name__ = "toolkit"
 
     def __post_init__(self) -> None:
         for option in ("cpp_wrapper", "fx_wrapper"):
-            if self.options.get(option, getattr(config, option)):
+            if self.on_wrapper and self.options().get(option, getattr(config, option)):
                 raise ToolkitError(f"With {option} on, launches do not pass through Python. Turn it off to tune.")
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
-        self.on_inputs(inputs)
+        if self.on_inputs:
+            self.on_inputs(inputs)
         # A hit in this cache would skip `_lower`. Inductor's own graph cache lies inside it, and stays on.
         with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            return compile_fx.compile_fx(graph, inputs, inner_compile=self._lower, config_patches=self.options)
+            return compile_fx.compile_fx(graph, inputs, inner_compile=self._lower, config_patches=self.options())
 
     def reset(self) -> None:
         """`torch.compiler.reset()` frees the CUDA graphs of each backend."""
-        torch._TorchCompileInductorWrapper(None, self.options, None).reset()
+        torch._TorchCompileInductorWrapper(None, self.options(), None).reset()
 
     def _lower(self, *args: Any, **kwargs: Any) -> Any:
         loaded_before = {id(module) for module in codecache.PyCodeCache.modules}
@@ -174,6 +205,11 @@ class Backend:
                 settings: Any = torch.compiler.config
                 stack.enter_context(settings.patch(cache_key_tag=settings.cache_key_tag + self.digest))
             compiled = compile_fx.compile_fx_inner(*args, **kwargs)
+        for note in [key for key in getattr(compiled, "counter_deltas", ()) if key.startswith(_NOTE)]:
+            del counters["inductor"][note]
+            self.on_note(note.removeprefix(_NOTE).partition(" ")[2])
+        if self.on_wrapper is None:
+            return compiled
         if not isinstance(compiled, CompiledFxGraph):
             if any(node.op.startswith("call_") for node in args[0].graph.nodes):
                 raise SeamError(f"Inductor gave a {type(compiled).__name__} for this graph. Use a supported torch.")

@@ -7,6 +7,7 @@ from torch import fx
 from torch._inductor import compile_fx, pattern_matcher
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
+from toolkit._seam.inductor import backend
 from toolkit.patching import Patches
 
 _STAGES = {
@@ -40,6 +41,15 @@ def watch_passes(
     def leave(original: Any, observer: Any, *exception: Any) -> Any:
         after_pass(observer.gm, observer.passname)
         return original(observer, *exception)
+
+    @patches.around(backend.SlotPasses, "run")
+    def run_one(original: Any, passes: Any, each: backend.NamedPass, graph: Any) -> None:
+        """Inductor takes a whole slot for one pass. Here that one pauses for each of a plan's passes."""
+        after_pass(graph.owning_module, backend.PASS_SLOTS[each.stage])
+        before_pass(graph.owning_module)
+        original(passes, each, graph)
+        after_pass(graph.owning_module, each.name)
+        before_pass(graph.owning_module)
 
     for kind in ("LoweringPatternEntry", "GraphPatternEntry", "ReplacementPatternEntry"):
 
