@@ -77,8 +77,8 @@ def assert_accurate(got, fn, args, ones=False):
     exact, plain = results(fn, args, True, ones), results(fn, args, False, ones)
     for position, (ours, theirs, truth) in enumerate(zip(got, plain, exact, strict=True)):
         assert ours.dtype == theirs.dtype, f"result {position}"
-        # A single number's error is luck, so one rounding is always allowed.
-        floor = torch.finfo(ours.dtype).eps / 2 if ours.numel() > 1 else 2e-3
+        # A single number's error is luck, so it is allowed one rounding to bfloat16.
+        floor = 0 if ours.numel() > 1 else 2e-3
         allowed = max(allowed_error(ours.dtype, relative_difference([theirs], [truth]), 0), floor)
         assert relative_difference([ours], [truth]) <= allowed, f"result {position}"
 

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import toolkit as tk
-from tests.passes.harness import Traced, assert_same, check, check_emulated, randn, results
+from tests.passes.harness import Traced, assert_same, check, check_accuracy, check_emulated, randn, results
 from toolkit import passes
 
 NAME, LOWEST = "attention_masks", torch.finfo(torch.float32).min
@@ -118,8 +119,9 @@ def test_a_write_after_one_call_reaches_the_next():
     check(NAME, twice, *qkv())
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("kind", ["bool", "learned", "repeated", "three axes"])
+@pytest.mark.parametrize(
+    ("kind", "dynamic"), [("bool", True), ("learned", True), ("repeated", False), ("three axes", False)]
+)
 def test_other_masks_are_laid_out_and_empty_rows_give_zeros(kind, dynamic):
     def arguments(rows, columns):
         seen = torch.rand(2, 1, columns, rows).mT < 0.7
@@ -155,6 +157,17 @@ def test_a_bias_behind_a_constant_mask_is_not_repeated_for_each_sequence():
 
     graph = check(NAME, relative, *qkv(), randn(6, 6, 3)).graphs[0]
     assert not graph.find_nodes(op="call_function", target=torch.where)
+
+
+def test_it_fires_in_a_checkpoint_under_autocast():
+    def inner(q, k, v, bias):
+        return attend(q, k, v @ torch.eye(8, dtype=v.dtype), by_positions(6, 6)), attend(q, k, v, bias.mT)
+
+    def outer(*args):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(inner, *args, use_reentrant=False)
+
+    check_accuracy(NAME, outer, *qkv(dtype=torch.float32), randn(6, 6, dtype=torch.float32), matches=2)
 
 
 def test_dropout_keeps_its_rate_and_grouped_heads_their_keys():

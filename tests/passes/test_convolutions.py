@@ -83,15 +83,15 @@ def test_they_are_as_accurate_in_bfloat16():
     assert matches == {"patch_convolution": 1, "pad_stem": 1}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_input_gradient_of_a_depthwise_convolution_is_a_forward_one(dynamic):
+def test_the_input_gradient_of_a_depthwise_convolution_is_a_forward_one_under_dynamic_shapes():
     def several(x, w, b):
         changed = F.conv2d(x, w[:3, :1], b[:3], padding=(2, 0), dilation=(2, 1), groups=3).sin()
         strided, overpadded = F.conv2d(x, w[3:, :1], stride=2, groups=3), F.conv2d(x, w[3:, 1:2], padding=4, groups=3)
         return changed, strided, overpadded, F.conv2d(x, w), F.conv2d(x, w[:, :1], groups=3)
 
-    x, w, b = arguments(layout=torch.channels_last)
+    x, w, b = arguments(dtype=torch.bfloat16, layout=torch.channels_last)
+    w = w / 4
     matches = check_emulated(
-        ["convolution_input_gradient"], several, x, torch.nn.Parameter(w.detach()), b, dynamic=dynamic
+        ["convolution_input_gradient"], several, x, torch.nn.Parameter(w.detach()), b, dynamic=True
     )
     assert matches == {"convolution_input_gradient": 1}

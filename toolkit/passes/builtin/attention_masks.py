@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from toolkit.passes.builtin import masks
 from toolkit.passes.definition import graph_pass
-from toolkit.passes.editing import replace
+from toolkit.passes.editing import insert, replace
 from toolkit.passes.reading import arguments, calls, is_undisturbed, value
 
 
@@ -21,17 +21,30 @@ def attention_masks(graph: Graph) -> int:
     for node, call in calls(graph, "scaled_dot_product_attention"):
         if call.attn_mask is None or call.is_causal is not False:
             continue
-        tensors = call.query, call.key, call.value
         options = {"dropout_p": call.dropout_p, "scale": call.scale, "enable_gqa": call.enable_gqa}
         pattern = masks.pattern_of(call.attn_mask, node, value(call.query).size(-2), value(call.key).size(-2))
         if pattern is not None:
-            replace(node, F.scaled_dot_product_attention, *tensors, is_causal=pattern == "causal", **options)
-        elif all(value(each).ndim == 4 for each in tensors) and (mask := _mask_to_lay_out(node, call)):
-            replace(node, attention_with_dense_mask, *tensors, mask, **options)
+            replace(
+                node, F.scaled_dot_product_attention, *_operands(node, call), is_causal=pattern == "causal", **options
+            )
+        elif value(node).ndim == value(call.query).ndim == value(call.key).ndim == 4 and (
+            mask := _mask_to_lay_out(node, call)
+        ):
+            replace(node, attention_with_dense_mask, *_operands(node, call), mask, **options)
         else:
             continue
         count += 1
     return count
+
+
+def _operands(node: Node, call: SimpleNamespace) -> list[Node]:
+    """Cast as autocast would: inside a checkpoint, the graph does not show an autocast that lies around it."""
+    dtype, tensors = value(node).dtype, (call.query, call.key, call.value)
+    return [each if value(each).dtype == dtype else insert(node, _cast, each, dtype) for each in tensors]
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype)
 
 
 def _mask_to_lay_out(node: Node, call: SimpleNamespace) -> Node | None:
@@ -55,10 +68,8 @@ def _bias_behind(mask: Node, at: Node) -> Node | None:
 
 def attention_with_dense_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
     """Kernels differ on a row that hides every key, so none of them gets to see one."""
-    device = query.device.type
-    if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-        query, mask = query.to(dtype), mask if mask.dtype == torch.bool else mask.to(dtype)
+    if torch.is_autocast_enabled(query.device.type) and mask.is_floating_point():
+        mask = mask.to(query.dtype)
     if mask.dtype not in (torch.bool, query.dtype):  # fused kernels would need it rounded
         return F.scaled_dot_product_attention(query, key, value, mask, **options)
     mask = mask if mask.requires_grad else masks.without_repeats(mask)
