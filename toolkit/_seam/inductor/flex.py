@@ -37,5 +37,6 @@ def _causal_blocks(query: Tensor, key: Tensor) -> flex.BlockMask:
     count = columns.size(0)
     diagonal = (rows < count).int(), (rows[:, None] + columns) % count
     below = rows.clamp(max=count), columns.repeat(rows.size(0), 1)
-    tables: list[Any] = [each[None, None] for each in (*diagonal, *below)]
-    return flex.BlockMask.from_kv_blocks(*[*tables, _BLOCK, lambda b, h, row, column: row >= column, lengths])
+    arguments: list[Any] = [each[None, None] for each in (*diagonal, *below)]
+    arguments += [_BLOCK, lambda b, h, row, column: row >= column, lengths]
+    return flex.BlockMask.from_kv_blocks(*arguments)
