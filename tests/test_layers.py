@@ -22,6 +22,7 @@ LAYERS = [
     {"compiler"},
     {"emulator"},
     {"lowering", "codegen"},
+    {"passes"},
     {"profiler"},
     {"ops", "autotune"},
     {"loading"},

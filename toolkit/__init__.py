@@ -57,9 +57,9 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These import private parts of torch, which an unsupported version may not have.
-    if name in ("library", "ops", *_HOMES["lowering"]):
+    if name in ("library", "ops", "passes", *_HOMES["lowering"]):
         import_module("toolkit.machine").require(f"toolkit.{name}", "torch")
-    if name in ("library", "ops"):
+    if name in ("library", "ops", "passes"):
         return import_module(f"toolkit.{name}")
     for home, names in _HOMES.items():
         if name in names:
@@ -74,4 +74,4 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "library", "ops"]
+    return [*__all__, "library", "ops", "passes"]

@@ -16,6 +16,7 @@ from toolkit.benchmarks.strategies import landscapes
 from toolkit.compiler.callables import apply, split
 from toolkit.compiler.plan import Heuristics, Plan
 from toolkit.errors import ToolkitWarning
+from toolkit.records.passes import PassOutcome
 
 pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("ignore::toolkit.errors.ToolkitWarning")]
 
@@ -113,11 +114,12 @@ class Replace:
     """A graph pass that puts one ATen op in the place of sine."""
 
     digest: str
-    stage = "post_grad"
+    name, stage = "replace", "post_grad"
 
     def __call__(self, graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
             node.target = getattr(torch.ops.aten, self.digest).default
+        return PassOutcome(self.name, self.stage)
 
 
 def test_passes_and_heuristics_are_in_the_cache_keys_and_an_unchanged_plan_hits(tmp_path, monkeypatch):

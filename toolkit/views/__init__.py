@@ -12,6 +12,7 @@ from toolkit.views import (  # noqa: F401
     graph,
     machine,
     op,
+    passes,
     profile,
     sweep,
     timing,
