@@ -1,7 +1,9 @@
 """Each finding of a profile: where it must be there, and where it must not."""
 
 import itertools
+import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import toolkit as tk
+from toolkit import passes
+from toolkit.profiler import findings
 
 LENGTH = 2048
 attend = F.scaled_dot_product_attention
@@ -57,6 +61,22 @@ def test_each_kind_of_attention_gets_its_own_finding_and_a_clean_one_gets_none()
         ("written_out", "attention-written-out"),
         ("wide", "attention-backend"),
     }
+
+
+def test_the_pass_that_a_finding_names_cures_it():
+    def masked(q):
+        return attend(q, q, q, torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).tril())
+
+    q = empty(8, 12, LENGTH, 64, grad=False)
+    before = tk.profile(masked, q, target="h100")
+    after = tk.profile(passes.apply(masked, re.findall(r"\['(\w+)'\]", before.findings[0].advice)), q, target="h100")
+    assert before.findings[0].code == "constant-mask" and "constant-mask" not in codes(after)
+    assert before.gpu_ms - after.gpu_ms == pytest.approx(before.findings[0].at_stake_ms, rel=0.1)
+
+
+def test_every_pass_that_advice_names_is_built_in():
+    source = "".join(file.read_text() for file in Path(findings.__file__).parent.glob("*.py"))
+    assert set() < set(re.findall(r"passes.apply\(fn, \['(\w+)'\]", source)) <= set(passes.BUILT_IN)
 
 
 def test_a_slow_backend_comes_with_its_reason():
