@@ -176,6 +176,7 @@ def test_layers_that_share_their_graphs_keep_their_own_names():
     order = ["0.first", "0.second", "1.first", "1.second"]
     products = [call.site.module for call in p.calls if call.work.flops]
     assert products == order + [name for name in reversed(order) for _ in range(2)]
+    assert sum(each.role == "gradient" for each in p.record.allocations) == 8 + 1  # the weights, and the input
     (found,) = (finding for finding in p.findings if finding.code == "graph-break")
     assert found.place.text == 'print(end="")' and found.at_stake_ms > 0
 

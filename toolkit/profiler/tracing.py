@@ -141,6 +141,8 @@ class Tracer(Recorder):
         if self._trace is None:
             return compiled(inputs)
         self._read(inputs)
+        for tensor in dense_tensors(inputs if draft.direction == "backward" else ()):
+            self._trace.lifetimes.existing(tensor, True).is_gradient = False  # it only passes from graph to graph
         outer, self._run = self._run, GraphRun(draft, self._site())
         try:
             outputs = self.execute_graph(aten, compiled, inputs)

@@ -63,7 +63,8 @@ def _large_logits(p: ProfileRecord) -> Iterator[Finding]:
         yield Finding(
             "large-logits",
             f"The logits, {logits}, and tensors of their size hold {size(sum(a.bytes for a in held))} of the peak.",
-            "compute the loss in chunks; passes.apply(fn, ['chunked_loss']) does that.",
+            "compute the loss in chunks; passes.apply(fn, ['chunked_loss']) does that, if one graph makes the logits "
+            "and the loss, and does not return the logits.",
             place=loss.site.place,
             at_stake_gb=peak_without_gb(p, is_logits),
         )
