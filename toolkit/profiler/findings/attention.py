@@ -126,7 +126,8 @@ def _unfused(p: ProfileRecord, products: list[StepCall], reason: str | None) -> 
 
     calls = [c for c in p.calls if is_inside(c.site) and any(o.elements in sizes for o in c.work.operands)]
     rest = sum(o.bytes for call in calls if call.work.flops for o in call.work.operands if o.elements not in sizes)
-    fused = Work("attention", bytes=rest, flops=sum(call.work.flops for call in calls), precision="bf16")
+    # At best the mask is causal, and a fused kernel skips half of the blocks.
+    fused = Work("attention", bytes=rest, flops=sum(call.work.flops for call in calls) // 2, precision="bf16")
     cost = f"It takes {taking(calls)}, with scores such as {_scores(products[0])} in memory."
     if reason is None:
         code, cause = "attention-written-out", f"Attention is written out as two matmuls and a softmax. {cost}"
