@@ -9,6 +9,7 @@ from toolkit.errors import ToolkitError
 from toolkit.triton_configs import CONFIG_OPTIONS, config_dict
 
 Choice: TypeAlias = int | Mapping[str, Any] | Callable[[str, list[dict[str, Any]]], Mapping[str, Any]] | None
+_MANY_ELEMENTS, _QUICK_BLOCK = 1 << 20, 1 << 14
 
 
 class Configs:
@@ -48,6 +49,19 @@ class Configs:
             if not (later or key in self.offered or key in CONFIG_OPTIONS):
                 known = ", ".join(self.offered)
                 raise ToolkitError(f"No kernel has the setting or name {key!r:.80}. There are: {known:.500}.")
+
+
+def quick_config(kernel: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    """A kernel's first candidate. A pointwise kernel over many elements gets a larger block, which NumPy needs.
+
+    The block divides the size, so it is right with no mask too.
+    """
+    config = config_dict(kernel.configs[0])
+    if autotuners.name_of(kernel).startswith("triton_poi") and config.keys() & {"XBLOCK", "YBLOCK"} == {"XBLOCK"}:
+        size = autotuners.bind(kernel, config, args)[0].get("xnumel", 0)
+        if size >= _MANY_ELEMENTS:
+            config["XBLOCK"] = max(config["XBLOCK"], min(size & -size, _QUICK_BLOCK))
+    return config
 
 
 def _settings(value: Any, name: str) -> dict[str, Any]:

@@ -1,0 +1,83 @@
+"""The references of tensors that outlive their graph, as those saved for backward do. They wait on the host."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.diagnosis.judging import Source
+from toolkit.memory import BITS, pieces
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """One value as the compiled step has it, and as float64 and eager have it since the step began."""
+
+    got: Any
+    exact: Any
+    eager: Any
+
+
+@dataclass(frozen=True)
+class _Carried:
+    """`references` lie in memory as the tensor does. It has none if it is exact."""
+
+    layout: tuple[Any, ...]
+    dtype: torch.dtype
+    checksum: int
+    references: tuple[Tensor, ...]
+    source: Source | None
+
+
+class Carrier:
+    """Knows a tensor by its storage, so any view of it finds its references, and they are freed with it."""
+
+    def __init__(self) -> None:
+        self._carried: Any = weakref.WeakKeyDictionary()
+
+    def keep(self, live: Tensor, value: Tracked, source: Source | None) -> None:
+        if not live.numel() or 0 in live.stride():
+            return
+        references = [] if value.exact is value.got else [value.exact, value.eager]
+        if all(each.shape == live.shape for each in references):
+            layout, parked = (live.shape, live.stride(), live.storage_offset()), [_like(live, r) for r in references]
+            self._carried[live.untyped_storage()] = _Carried(layout, live.dtype, checksum(live), tuple(parked), source)
+
+    def find(self, live: Tensor) -> tuple[tuple[Tensor, ...], Source | None]:
+        """Nothing, unless a graph wrote the tensor and no one has changed it since."""
+        carried = self._carried.get(live.untyped_storage())
+        if carried is None or carried.dtype != live.dtype:
+            return (), None
+        start = live.storage_offset() - carried.layout[2]
+        is_inside = start >= 0 and start + _span(live.shape, live.stride()) <= _span(*carried.layout[:2])
+        if not is_inside or checksum(live.as_strided(*carried.layout)) != carried.checksum:
+            return (), None
+        moved = (each.to(live.device) for each in carried.references)
+        return tuple(each.as_strided(live.shape, live.stride(), start) for each in moved), carried.source
+
+
+def _like(live: Tensor, values: Tensor) -> Tensor:
+    """The memory, on the host, in which `values` have the strides of `live`."""
+    if values.stride() != live.stride() or values.storage_offset():
+        values = torch.empty_strided(live.shape, live.stride(), dtype=values.dtype, device=values.device).copy_(values)
+    return _memory(values).cpu()
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([_span(tensor.shape, tensor.stride())], [1])
+
+
+def _span(size: Any, stride: Any) -> int:
+    return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """With the same strides, which a library may insist on."""
+    return _memory(tensor).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def checksum(tensor: Tensor) -> int:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return sum(int(piece.view(BITS[tensor.itemsize]).sum()) for piece in pieces(tensor)) % 2**64

@@ -1,0 +1,63 @@
+"""What can be compared after each launch of a wrapper, and from which earlier values its reference starts."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from toolkit._seam.inductor.watching.buffers import StoredValue, WrapperStep
+from toolkit.diagnosis import nodes
+
+
+@dataclass
+class Comparison:
+    """`order` computes the `stored` values from `leaves`. `launches` has the steps behind each, the last one last.
+
+    `steps` are those since the previous comparison.
+    """
+
+    steps: range
+    stored: list[StoredValue] = field(default_factory=list)
+    launches: dict[StoredValue, list[int]] = field(default_factory=dict)
+    order: list[fx.Node] = field(default_factory=list)
+    leaves: list[fx.Node] = field(default_factory=list)
+
+
+def launches_something(step: WrapperStep) -> bool:
+    return bool(step.kernels or step.call)
+
+
+def comparisons_of(steps: list[WrapperStep]) -> list[Comparison]:
+    """One for each launch, after the steps that only unpack or alias what it wrote."""
+    starts = [at for at, step in enumerate(steps) if launches_something(step) or at == 0]
+    ever_read = {buffer for step in steps for buffer in step.reads}
+    earlier: dict[fx.Node, list[StoredValue]] = {}
+    # For a buffer that holds no value of the graph: the launches behind it, and what those read.
+    unchecked: dict[str, tuple[set[int], set[str]]] = {}
+    found = []
+    for start, stop in zip(starts, [*starts[1:], len(steps)], strict=False):
+        comparison, all_read = Comparison(range(start, stop)), set()
+        for at in comparison.steps:
+            step = steps[at]
+            behind, read = {at} if launches_something(step) else set(), set(step.reads)
+            for buffer in (step.reads | step.writes) & unchecked.keys():
+                behind, read = behind | unchecked[buffer][0], read | unchecked[buffer][1]
+            stored = step.stored if behind else []
+            for value in stored:
+                comparison.stored.append(value)
+                comparison.launches[value] = sorted(behind)
+                value.node.meta["toolkit_four_at_once"] = step.draws_four_at_once
+                all_read |= read
+            for buffer in step.writes:
+                unchecked[buffer] = behind, read
+            for value in stored:
+                unchecked.pop(value.buffer, None)
+
+        def is_leaf(node: fx.Node, read: set[str] = all_read) -> bool:
+            values = earlier.get(node, ())
+            return any(v.buffer in read or (not v.may_be_inlined and v.buffer in ever_read) for v in values)
+
+        comparison.order, comparison.leaves = nodes.between([value.node for value in comparison.stored], is_leaf)
+        for value in comparison.stored:
+            earlier.setdefault(value.node, []).append(value)
+        found.append(comparison)
+    return found
