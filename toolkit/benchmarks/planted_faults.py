@@ -163,7 +163,7 @@ KINDS: dict[str, Callable[[nn.Module, Any], Iterator[Planted]]] = {
 }
 
 
-def _emulated(fn: Any, model: nn.Module, args: Any) -> list[Tensor]:
+def _emulated(fn: Any, model: nn.Module, args: Any) -> list[Any]:
     model.zero_grad()
     with warnings.catch_warnings(action="ignore"):
         loss = tk.emulate(fn, *args, backward=True, bounds="warn")

@@ -20,7 +20,8 @@ from toolkit.records.accuracy import Culprit, ResultError
 
 # What the emulator and its references take a few minutes for. A product's multiplications count as part of an element.
 MAX_ELEMENTS = 5 * 10**9
-_PRODUCTS_PER_ELEMENT = 200
+_PRODUCTS_PER_ELEMENT = 2000
+_WEIGHT_SHARE = 0.2  # what only a library reads takes no emulation
 Outcome = dict[str, list[Tensor]]
 
 
@@ -39,9 +40,10 @@ class WorkLimit(OnHost):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(op, "is_view", False) or not self._weight:
             return op(*args, **kwargs)
-        tensors = tensors_in(args)
-        self._add(sum(tensor.numel() for tensor in tensors))
-        if op.__name__.partition(".")[0] in ("mm", "addmm", "bmm", "baddbmm"):
+        tensors, name = tensors_in(args), op.__name__.partition(".")[0]
+        is_product = name in ("mm", "addmm", "bmm", "baddbmm")
+        self._add(sum(tensor.numel() for tensor in tensors) * (_WEIGHT_SHARE if is_product or name == "embedding" else 1))
+        if is_product:
             self._add(tensors[-2].numel() * tensors[-1].size(-1) / _PRODUCTS_PER_ELEMENT)
         result = op(*args, **kwargs)
         self._add(sum(tensor.numel() for tensor in tensors_in(result)))

@@ -128,11 +128,11 @@ class GraphComparison:
 
     def _locate(self, before: fx.Graph, after: fx.Graph, stage: Stage, label: str, change: float) -> Failure:
         """Going back from a wrong result, the first value that the later graph no longer has."""
-        ends = [self._results(graph).get(label) for graph in (before, after)]
+        ends: list[Any] = [self._results(graph).get(label) for graph in (before, after)]
         old, new = ({n: sketch(v) for n, v in self._run([end] if end else [], self.exact)} for end in ends)
         tolerance = min(change / 30, 1e-4)
 
-        def equal_in(values: Mapping[fx.Node, Sketch | None], own: Sketch | None) -> fx.Node | None:
+        def equal_in(values: Mapping[fx.Node, Sketch | None], own: Sketch | None) -> Any:
             matches = (n for n, other in values.items() if own and own.gap(other) <= tolerance * own.norm)
             return next((n for n in matches if values[n].shape == own.shape), None)  # type: ignore[union-attr]
 

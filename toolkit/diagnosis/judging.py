@@ -47,7 +47,7 @@ class OwnReference:
         """In float64 and in eager. What `torch.empty` left unset may hold anything."""
         exact, eager = self.exact[node], self.eager[node]
         if self._has_unset and got.is_floating_point():
-            return tuple(torch.where(exact.isnan(), got, each) for each in (exact, eager))
+            return got.where(exact.isnan(), exact), got.where(exact.isnan(), eager)
         return exact, eager
 
     def is_explained(self, node: fx.Node, got: Tensor) -> bool:

@@ -256,8 +256,8 @@ class GraphRun:
         for n in () if self.graph.is_backward or self.graph.frame.problem else self.shown:
             if isinstance(outputs[n], Tensor) and (row := self.writers.get(nodes.base_of(self.results[n]))) is not None:
                 writer = self._kernel_culprit(row)
-                if culprit := graphs.stride_culprit(self.graph.frame, n, outputs[n], writer):
-                    self.findings.failures.append(Failure(culprit))
+                if found := graphs.stride_culprit(self.graph.frame, n, outputs[n], writer):
+                    self.findings.failures.append(Failure(found))
 
     def _is_right_view(self, node: fx.Node, got: Tensor) -> bool:
         order, leaves = nodes.between([node], lambda each: not nodes.is_view(each))

@@ -41,7 +41,8 @@ def module(node: fx.Node) -> str:
     return "" if is_in_none else re.sub(r"^(self|fn)(\.|$)", "", users_name(module_of(node)))
 
 
-def dtype_of(node: Any) -> torch.dtype | None:
+def dtype_of(node: Any) -> Any:
+    """None for what is no tensor."""
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
     return value.dtype if isinstance(value, Tensor) else None
 
@@ -119,7 +120,8 @@ def copy_graph(original: fx.Graph) -> fx.Graph:
 
     Each node has its `meta["toolkit_original"]`, and a constant or subgraph is in `meta["toolkit_value"]`.
     """
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for root in original.nodes:
         stack = [root]
         while stack:

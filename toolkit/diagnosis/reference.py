@@ -251,8 +251,7 @@ def _widened(dtype: torch.dtype, value: Any) -> Any:
 def _accumulates(node: fx.Node) -> bool:
     """Whether an op may add up many floats, so that its error is that of its terms, however small the sum."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_exact = re.search(r"max|min|sort|topk|cat|copy|convert|pad|slice|select|flip", nodes.name_of(node))
-    is_exact = is_exact and "softmax" not in nodes.name_of(node)
+    is_exact = re.search(r"(?<!soft)max|min|sort|topk|^cat|copy|convert|pad|slice|select|flip", nodes.name_of(node))
     gives_integers = nodes.dtype_of(node) is not None and not nodes.is_float(node)
     return not (is_pointwise or is_exact or gives_integers) and any(map(nodes.is_float, node.all_input_nodes))
 

@@ -92,7 +92,7 @@ class Session:
             culprits.append(culprit)
         gpu = self.target if self.emulated else machine.target_of(self.device) if self.device.type == "cuda" else None
         platform = machine.current_platform(gpu.name if gpu else "CPU")
-        found = map(tuple, (self.findings.rows, culprits, results, self.findings.gaps))
+        found = tuple(self.findings.rows), tuple(culprits), results, tuple(self.findings.gaps)
         return AccuracyRecord(name_of(self.call.fn), platform, self.emulated, *found), script
 
     def _culprits(self) -> tuple[list[Culprit], Script]:

@@ -49,7 +49,7 @@ class Frame:
 
     @cached_property
     def working_dtype(self) -> torch.dtype:
-        return nodes.working_dtype(self.whole[0].graph)
+        return nodes.working_dtype((self.whole or self.forward)[0].graph)
 
     def stages(self, backward: bool) -> list[tuple[Stage, Callable[[], fx.Graph]]]:
         """Each stage, and a function for its forward and backward graph as one."""
@@ -62,7 +62,8 @@ class Frame:
     def _joined(self, forward: fx.Graph, backward: fx.Graph | None) -> fx.Graph:
         if backward is None:
             return forward
-        graph, copies = fx.Graph(), {}
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         # A pass may rename a saved value, but not move it among the outputs.
         names = [getattr(node, "name", None) for node in nodes.results_of(self.forward[0].graph)]
         saved = dict(zip(names, nodes.results_of(forward), strict=True))
@@ -82,7 +83,7 @@ class StageRecorder:
     def __init__(self, patches: Patches, on_functional: Callable[[fx.Graph, fx.Graph], None]) -> None:
         self.frame: Frame | None = None
         self._on_functional = on_functional
-        self._module: fx.GraphModule | None = None
+        self._module: Any = None
         self._state: list[Any] = []
         self._next: list[Stage] = []
         watch_passes(patches, self._around_stage, self._before_pass, self._after_pass, lambda module, name: None)

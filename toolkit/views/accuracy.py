@@ -11,6 +11,7 @@ from toolkit.views import figures, markup, plain
 
 COLUMNS = ("graph", "name", "status", "own_error", "error", "eager_error", "nonfinite", "op", "module", "line", "note")
 _HEADER = ("row", "graph", "call", "status", "own error", "so far", "eager's", "module", "line")
+_COLOURS = figures.ORANGE, figures.BLUE, figures.GREEN
 # An error of this many roundings is worth a word, though nothing is wrong.
 _AMPLIFIED = 10
 
@@ -113,13 +114,16 @@ def frame(report: AccuracyRecord) -> Any:
 def _series(report: AccuracyRecord) -> tuple[dict[str, list[tuple[int, float]]], int, int]:
     """Each curve's points, with the exponents of the axis. Zero lies at its foot, and NaN at its head."""
     names = {"eager, so far": "eager_error", "compiled, so far": "error", "each call's own": "own_error"}
+    rows = [(n, row) for n, row in enumerate(report.rows) if row.error is not None and row.own_error is not None]
+    # A mask or a copy of a weight is exact, and would pull the curves down to zero between any two activations.
+    inexact = [(n, row) for n, row in rows if row.error or row.eager_error] or rows
     found = {
-        label: [(n, getattr(row, name)) for n, row in enumerate(report.rows) if getattr(row, name) is not None]
+        label: [(n, getattr(row, name) or 0) for n, row in (rows if name == "own_error" else inexact)]
         for label, name in names.items()
     }
     sizes = [math.log10(error) for points in found.values() for _, error in points if 0 < error < math.inf] or [-7]
-    low, high = max(math.floor(min(sizes)) - 1, -18), math.floor(max(sizes)) + 1
-    high = max(high, low + 1)
+    high = math.ceil(max(sizes) + 0.2)
+    low = max(math.floor(min(sizes)) - 1, high - 10)
     return {k: [(n, min(max(e, 10.0**low), 10.0**high)) for n, e in points] for k, points in found.items()}, low, high
 
 
@@ -171,9 +175,6 @@ def _culprit_row(report: AccuracyRecord) -> int | None:
     return report.culprits[0].row if report.culprits else None
 
 
-_COLOURS = figures.ORANGE, figures.BLUE, figures.GREEN
-
-
 def plot(report: AccuracyRecord) -> Any:
     """The error so far beside eager's, and each call's own."""
     series, low, high = _series(report)
@@ -181,7 +182,7 @@ def plot(report: AccuracyRecord) -> Any:
         raise ToolkitError("There is no error to plot: no call of this step could be compared. See .table().")
     source = f"{_source(report)} Zero is drawn at the foot, and a NaN that float64 lacks at the head."
     figure, axes = figures.new_figure(f"Error along the step of {report.function}", source)
-    styles = {"linewidth": 3}, {"linewidth": 1.5}, {"linestyle": "", "marker": "."}
+    styles: Any = {"linewidth": 3}, {"linewidth": 1.5}, {"linestyle": "", "marker": "."}
     for (label, points), colour, style in zip(series.items(), _COLOURS, styles, strict=True):
         axes.plot(*zip(*points, strict=True), color=colour, label=label, clip_on=False, **style)
     if (start := _backward_start(report)) is not None:

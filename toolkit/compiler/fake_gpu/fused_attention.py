@@ -22,7 +22,7 @@ def compute(given: dict[str, Any], dtype: torch.dtype, uniform: Callable[[tuple[
 
     `uniform(shape)` gives the random numbers of dropout.
     """
-    query, bias, p = given["query"], given.get("attn_bias"), given.get("dropout_p")
+    query, bias, p = given["query"], given.get("attn_bias"), given.get("dropout_p", 0.0)
     grad = next((given[name] for name in ("grad_out", "grad_out_") if name in given), None)
     shape = (*query.shape[:3], given["key"].size(2))
     scale = query.size(-1) ** -0.5 if given.get("scale") is None else given["scale"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import aot_autograd
 from torch._inductor import compile_fx, decomposition, pattern_matcher
 from torch._inductor.virtualized import V
@@ -43,7 +44,7 @@ def trace_joint(
     Its inputs and outputs are those of the joint graph that Inductor gets. Only the ops that `decomposes` names are.
     """
 
-    def stop(joint: fx.GraphModule, *args: Any, num_fwd_outputs: int | None = None, **kwargs: Any) -> Any:
+    def stop(joint: Any, *args: Any, num_fwd_outputs: int | None = None, **kwargs: Any) -> Any:
         raise _Traced(joint, len(joint.graph.output_node().args[0]) if num_fwd_outputs is None else num_fwd_outputs)
 
     table = {op: rule for op, rule in decomposition.select_decomp_table().items() if decomposes(op)}
@@ -53,7 +54,7 @@ def trace_joint(
     try:
         with (
             torch._guards.tracing(context),
-            torch._dispatch.python.enable_python_dispatcher(),
+            enable_python_dispatcher(),
             V.set_fake_mode(mode),
         ):
             aot_autograd.aot_module_simplified(
