@@ -33,7 +33,7 @@ def test_argmax_of_a_scaled_channels_last_tensor(peak_report, tmp_path):
 def test_ties_with_a_rounded_maximum():
     culprit = tk.accuracy(*ties(), target="h100").culprit
     assert (culprit.kind, culprit.place.text) == ("rounding", "ties = (scores == top).sum(-1)")
-    assert_clean(tk.accuracy(*ties(), target="h100", options={culprit.option: True}))
+    assert_clean(tk.accuracy(*ties(), target="h100", options=culprit.options))
 
 
 def test_a_dropped_cast_names_the_option_that_keeps_it():
@@ -44,9 +44,9 @@ def test_a_dropped_cast_names_the_option_that_keeps_it():
 
     args = torch.randn(4, 8), torch.randn(8, 8)
     culprit = tk.accuracy(f, *args, target="h100").culprit
-    assert (culprit.kind, culprit.option) == ("rounding", "emulate_precision_casts")
+    assert culprit.kind == "rounding" and "emulate_precision_casts" in culprit.message
     assert culprit.place.text == "x = x.bfloat16().float()"
-    assert_clean(tk.accuracy(f, *args, target="h100", options={culprit.option: True}))
+    assert_clean(tk.accuracy(f, *args, target="h100", options=culprit.options))
 
 
 @pytest.mark.parametrize(("kind", "seed"), [("wrong_gradient", 1)])
@@ -177,7 +177,9 @@ def test_what_dynamo_captures_wrongly():
     assert tk.accuracy(f, torch.randn(8)).culprit.name == "Dynamo or AOTAutograd"
 
 
-def test_a_module_has_its_path():
+def test_a_module_has_its_path_and_its_fault_reaches_the_gradients():
     model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Tanh()), nn.Linear(8, 8))
     with tk.register(aten.tanh, lambda x: x):
-        assert tk.accuracy(model, torch.randn(4, 8)).culprit.module == "1.0"
+        report = tk.accuracy(model, torch.randn(1, 8), backward=True)
+    backward = report.table().query("graph == 'backward 0'")
+    assert report.culprit.module == "1.0" and backward.error.max() > 0.01 and backward.own_error.max() < 1e-6

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.diagnosis.judging import Source
-from toolkit.memory import BITS, pieces
+from toolkit.memory import BITS, distinct_shape, pieces
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Carrier:
         self._carried: Any = weakref.WeakKeyDictionary()
 
     def keep(self, live: Tensor, value: Tracked, source: Source | None) -> None:
-        if not live.numel() or 0 in live.stride():
+        if not live.numel() or distinct_shape(live.shape, live.stride()) != list(live.shape):
             return
         references = [] if value.exact is value.got else [value.exact, value.eager]
         if all(each.shape == live.shape for each in references):

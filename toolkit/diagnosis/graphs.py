@@ -21,7 +21,7 @@ from toolkit.diagnosis.stages import Frame, Stage
 from toolkit.numerics import rounding
 from toolkit.records.accuracy import Culprit
 
-KEEPS_CASTS = "emulate_precision_casts"
+KEEPS_CASTS = {"emulate_precision_casts": True}
 _WIDTH, _PROJECTIONS = 4093, 8
 # float64's own rounding, relative to a typical result. A gradient that is zero in theory is no larger.
 _NEGLIGIBLE = 1e-11
@@ -175,7 +175,7 @@ class GraphComparison:
         if nodes.rounds_on_purpose(first, self.frame.working_dtype) and stage.stock:
             dtype = str(nodes.dtype_of(first)).removeprefix("torch.")
             message = f"{subject} drops the rounding to {dtype}, so {effect}."
-            return Culprit("graph", "rounding", name, message, **where, option=KEEPS_CASTS)
+            return Culprit("graph", "rounding", name, message, **where, options=KEEPS_CASTS)
         return Culprit("graph", "wrong", name, f"{subject} is wrong at {nodes.users_op(first)}: {effect}.", **where)
 
 

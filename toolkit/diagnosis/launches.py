@@ -206,9 +206,9 @@ class GraphRun:
             message += f" It is checked together with {', '.join(others[:3])}."
         if authors:
             message += f" It has code from a lowering that is not Inductor's own: {'; '.join(authors)}."
-        option = graphs.KEEPS_CASTS * (objection.kind == "rounding")
+        options = graphs.KEEPS_CASTS if objection.kind == "rounding" else {}
         place, module = rows[number].place, rows[number].module
-        culprit = Culprit("kernel", objection.kind, name, message, place, module, number, option)
+        culprit = Culprit("kernel", objection.kind, name, message, place, module, number, options)
         is_first = all(failure.culprit.kind != objection.kind for failure in self.findings.failures)
         target = objection.node if objection.node in own.comparisons else node
         part = Subgraph(list(own.order), dict(own.inputs), [target]) if is_first and not change else None

@@ -105,14 +105,21 @@ class Shrinker:
             return self.culprit, Script(why_not="the kernel has code from a lowering that is not torch's own")
         self._drop_earlier_nodes()
         self._drop_rows()
+        if self.culprit.options:
+            self.culprit = replace(self.culprit, options=self._remedy())
         return self.culprit, self._script(self.part)
+
+    def _remedy(self) -> dict[str, bool]:
+        """The options under which the part no longer fails. Older torch also drops casts in a pattern, regardless."""
+        candidates = self.culprit.options, self.culprit.options | {"pattern_matcher": False}
+        return next((options for options in candidates if not self._fails(self.part, options)), {})
 
     def _from(self, part: Subgraph, inputs: list[fx.Node]) -> Subgraph:
         return part.cut(part.results, self.eager.values(part.order, part.inputs, set(inputs) - set(part.results)))
 
-    def _fails(self, part: Subgraph) -> bool:
+    def _fails(self, part: Subgraph, options: Mapping[str, bool] | None = None) -> bool:
         try:
-            got = self._compiled(part)
+            got = self._compiled(part, options)
             own = OwnReference(self.exact, part.order, part.inputs, set(part.results))
             if self.culprit.kind == "wrong":
                 return not all(map(own.is_explained, part.results, got))
@@ -121,10 +128,10 @@ class Shrinker:
         except Exception:  # a smaller part may be no valid program
             return False
 
-    def _compiled(self, part: Subgraph) -> list[Tensor]:
+    def _compiled(self, part: Subgraph, options: Mapping[str, bool] | None = None) -> list[Tensor]:
         names = {"torch": torch, "aten": torch.ops.aten, "prims": torch.ops.prims, "device": self.traced_on}
         exec(_function("f", part, _tensors(part)), names)
-        return list(CompiledFunction(names["f"], Plan(self.options, dynamic=False))(*_tensors(part).values()))
+        return list(CompiledFunction(names["f"], Plan({**self.options, **(options or {})}, dynamic=False))(*_tensors(part).values()))
 
     def _bisect(self, count: int, make: Callable[[int], Subgraph]) -> None:
         """Take the first of `count` ever larger parts that fails, where the present part follows the last of them."""

@@ -110,9 +110,9 @@ class Session:
         return [self._with_advice(culprit) for culprit in culprits], script
 
     def _with_advice(self, culprit: Culprit) -> Culprit:
-        if not culprit.option or self.observer.plan.options.get(culprit.option):
-            return replace(culprit, option="")
-        advice = f'Compile with options={{"{culprit.option}": True}} to round as eager does.'
+        if culprit.options.items() <= self.observer.plan.options.items():
+            return replace(culprit, options={})
+        advice = f"Compile with options={culprit.options} to round as eager does."
         return replace(culprit, message=f"{culprit.message} {advice}")
 
     def _result_errors(self) -> tuple[ResultError, ...]:

@@ -1,6 +1,6 @@
 """What `tk.accuracy` found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from toolkit.records.base import Record
@@ -37,7 +37,7 @@ class CheckedCall:
 class Culprit(Record):
     """`name` is a kernel, a pass, a decomposition, a substitution, an input, or the op where a NaN began.
 
-    `kind` is "wrong", "rounding" or "nonfinite". `option` is the one of Inductor's that removes a difference in
+    `kind` is "wrong", "rounding" or "nonfinite". `options` are those of Inductor's that remove a difference in
     rounding, and `row` the culprit's place in the table.
     """
 
@@ -48,7 +48,7 @@ class Culprit(Record):
     place: Place | None = None
     module: str = ""
     row: int | None = None
-    option: str = ""
+    options: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch._inductor import graph, ir, scheduler
 from torch._inductor.codegen import triton, wrapper
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.watching.origins import call_name, is_call
+from toolkit._seam.inductor.watching.origins import _CONTROL_FLOW, call_name, is_call
 from toolkit.patching import Patches
 
 # The wrapper calls `PROBE(number of steps done, locals())`, which must be among its globals before it runs.
@@ -255,4 +255,4 @@ def _inputs(node: fx.Node) -> list[fx.Node]:
 
 
 def _has_subgraphs(operation: Any) -> bool:
-    return isinstance(operation, ir.ExternKernel) and bool(operation.get_subgraphs())
+    return type(operation).__name__.startswith(_CONTROL_FLOW)
