@@ -72,6 +72,13 @@ def test_every_random_op_gets_the_kernels_numbers():
     assert report.table().own_error.max() < 1e-5
 
 
+def test_a_draw_of_two_numbers():
+    def drop_path(x):
+        return x * x.new_empty(len(x), 1).bernoulli_(0.5) + torch.rand_like(x[:, :1])
+
+    assert_clean(tk.accuracy(drop_path, torch.randn(2, 30)))
+
+
 def convolutional():
     layers = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 4, 1)
     return nn.Sequential(*layers).bfloat16(), torch.randn(2, 3, 10, 10).bfloat16()

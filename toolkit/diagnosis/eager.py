@@ -18,8 +18,8 @@ from toolkit.errors import ToolkitError
 from toolkit.numerics import closeness, rounding
 from toolkit.records.accuracy import Culprit, ResultError
 
-# What the emulator and its references take a few minutes for. A product's multiplications count as part of an element.
-MAX_ELEMENTS = 5 * 10**9
+# A vision transformer's training step on two images fits. A matmul's multiplications count as part of an element.
+MAX_ELEMENTS = 2.5e9
 _PRODUCTS_PER_ELEMENT = 2000
 _WEIGHT_SHARE = 0.2  # what only a library reads takes no emulation
 Outcome = dict[str, list[Tensor]]
@@ -42,7 +42,9 @@ class WorkLimit(OnHost):
             return op(*args, **kwargs)
         tensors, name = tensors_in(args), op.__name__.partition(".")[0]
         is_product = name in ("mm", "addmm", "bmm", "baddbmm")
-        self._add(sum(tensor.numel() for tensor in tensors) * (_WEIGHT_SHARE if is_product or name == "embedding" else 1))
+        self._add(
+            sum(tensor.numel() for tensor in tensors) * (_WEIGHT_SHARE if is_product or name == "embedding" else 1)
+        )
         if is_product:
             self._add(tensors[-2].numel() * tensors[-1].size(-1) / _PRODUCTS_PER_ELEMENT)
         result = op(*args, **kwargs)

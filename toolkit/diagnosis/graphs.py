@@ -101,7 +101,7 @@ class GraphComparison:
 
     def _results(self, graph: fx.Graph) -> dict[str, fx.Node]:
         results, count, names = nodes.results_of(graph), self.frame.forward_outputs, self.frame.input_names
-        found = {f"output {n}": node for n, node in enumerate(results[:count])}
+        found = {f"the graph's output {n}": node for n, node in enumerate(results[:count])}
         if self.backward:
             pairs = zip(self.inputs, results[count:], strict=False)
             found |= {f"the gradient of {names.get(name, name)}": node for name, node in pairs}
@@ -139,7 +139,7 @@ class GraphComparison:
         lost = nodes.between(ends[:1], lambda node: node is not ends[0] and bool(equal_in(new, old[node])))[0]
         computed = [node for node in lost if not nodes.is_view(node) and nodes.dtype_of(node) and node.all_input_nodes]
         first = (computed or lost or ends)[0]
-        culprit = self._culprit(stage, first, lost, f"{label} of the graph changes by {change:.2g} in float64")
+        culprit = self._culprit(stage, first, lost, f"{label} changes by {change:.2g} in float64")
         # The smallest pair of subgraphs ends at the first wrong value that both graphs have a node for.
         changed = {_identity(node): node for node in reversed(new) if node.op == "call_function"}
         pairs = ((node, changed.get(_identity(node))) for node in computed if node >= first)

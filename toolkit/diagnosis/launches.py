@@ -263,6 +263,8 @@ class GraphRun:
         order, leaves = nodes.between([node], lambda each: not nodes.is_view(each))
         if not order or len(leaves) > 1 or leaves[0] not in self.live or leaves[0] in self.mutations:
             return True
+        if self.live[leaves[0]].untyped_storage() is not got.untyped_storage() or self.writers.keys() & order:
+            return True  # it is a copy, and the buffer of what it was a view of may have been reused
         expected = replace(self.evaluator, wide=False).values(order, {leaves[0]: self.live[leaves[0]]}, {node})[node]
         return got.shape == expected.shape and bool(rounding.same(got, expected).all())
 

@@ -24,6 +24,7 @@ def _words(seed: Tensor, count: int) -> list[Tensor]:
 def floats(size: Sequence[int], seed: Tensor, mode: str, four_at_once: bool) -> Tensor:
     """`mode` is "rand" or "randn". With `four_at_once`, a counter gives four neighbours their numbers."""
     count = math.prod(size)
+    four_at_once &= count > 2  # a kernel whose block is smaller than four draws one at a time
     words = _words(seed, -(-count // 4) if four_at_once else count)[: 4 if four_at_once else 2]
     values = [torch.minimum(word, _LOW - word).float() * 4.6566127342e-10 for word in words]
     if mode == "randn":  # Box and Muller's transform

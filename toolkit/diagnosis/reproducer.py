@@ -131,7 +131,11 @@ class Shrinker:
     def _compiled(self, part: Subgraph, options: Mapping[str, bool] | None = None) -> list[Tensor]:
         names = {"torch": torch, "aten": torch.ops.aten, "prims": torch.ops.prims, "device": self.traced_on}
         exec(_function("f", part, _tensors(part)), names)
-        return list(CompiledFunction(names["f"], Plan({**self.options, **(options or {})}, dynamic=False))(*_tensors(part).values()))
+        return list(
+            CompiledFunction(names["f"], Plan({**self.options, **(options or {})}, dynamic=False))(
+                *_tensors(part).values()
+            )
+        )
 
     def _bisect(self, count: int, make: Callable[[int], Subgraph]) -> None:
         """Take the first of `count` ever larger parts that fails, where the present part follows the last of them."""
