@@ -50,7 +50,7 @@ class Findings:
     carrier: Carrier = field(default_factory=Carrier)
 
 
-class GraphRun:
+class ProbedRun:
     """`probe` is called between the wrapper's steps, and `finish` with its outputs."""
 
     def __init__(self, graph: LoweredGraph, inputs: Sequence[Any], findings: Findings) -> None:
@@ -114,7 +114,7 @@ class GraphRun:
             self.sources |= {node: source} if source else {}
         return self.tracked[node]
 
-    def _compare(self, comparison: schedule.Comparison, variables: Mapping[str, Any]) -> None:
+    def _compare(self, comparison: schedule.ComparisonPoint, variables: Mapping[str, Any]) -> None:
         variables = {node.name: self.live[node] for node in self.mutations} | dict(variables)  # it drops those early
         written = {value: got for value in comparison.stored if (got := value.read(variables)) is not None}
         self.compared_rows |= {self.row_of(comparison.launches[value][-1]) for value in written}
@@ -143,7 +143,7 @@ class GraphRun:
                 if not self.graph.is_backward or self.graph.frame.number:  # no graph reads the first frame's gradients
                     self.findings.carrier.keep(got, self.tracked[node], self.sources.get(node))
 
-    def _check(self, comparison: schedule.Comparison, written: dict[StoredValue, Tensor]) -> tuple[Any, Any]:
+    def _check(self, comparison: schedule.ComparisonPoint, written: dict[StoredValue, Tensor]) -> tuple[Any, Any]:
         """Fill in the rows, and return the values so far in float64 and in eager. Exact ones are left out."""
         leaves = {n: self._input(n) if n.op == "placeholder" else self.tracked[n] for n in comparison.leaves}
         order, targets, rows = comparison.order, {value.node for value in written}, self.findings.rows

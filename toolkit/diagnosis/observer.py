@@ -16,7 +16,7 @@ from toolkit.compiler.compiling import Observer
 from toolkit.compiler.plan import Plan
 from toolkit.compiler.switching import choice_behind
 from toolkit.diagnosis.graphs import GraphComparison
-from toolkit.diagnosis.launches import Findings, GraphRun, LoweredGraph, failed
+from toolkit.diagnosis.launches import Findings, LoweredGraph, ProbedRun, failed
 from toolkit.diagnosis.stages import Frame, StageRecorder
 from toolkit.emulator import launching
 from toolkit.emulator.errors import OutOfBounds
@@ -31,7 +31,7 @@ class AccuracyObserver(Observer):
         self.plan, self.backward, self.findings = plan, backward, Findings(device)
         self.active, self.frames = False, 0
         self._lowering: LoweredGraph | None = None
-        self._runs: list[GraphRun] = []
+        self._runs: list[ProbedRun] = []
 
     def watch(self, patches: Patches) -> None:
         if self.backward:  # its passes are checked together with the forward graph's
@@ -96,7 +96,7 @@ class AccuracyObserver(Observer):
     def _run(self, graph: LoweredGraph, compiled: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
         if not graph.is_backward and graph.frame.captured:
             self._compare_stages(graph, inputs)
-        self._runs.append(run := GraphRun(graph, inputs, self.findings))
+        self._runs.append(run := ProbedRun(graph, inputs, self.findings))
         try:
             outputs = compiled(inputs)
         finally:

@@ -9,7 +9,7 @@ from toolkit.diagnosis import nodes
 
 
 @dataclass
-class Comparison:
+class ComparisonPoint:
     """`order` computes the `stored` values from `leaves`. `launches` has the steps behind each, the last one last.
 
     `steps` are those since the previous comparison.
@@ -26,7 +26,7 @@ def launches_something(step: WrapperStep) -> bool:
     return bool(step.kernels or step.call)
 
 
-def comparisons_of(steps: list[WrapperStep]) -> list[Comparison]:
+def comparisons_of(steps: list[WrapperStep]) -> list[ComparisonPoint]:
     """One for each launch, after the steps that only unpack or alias what it wrote."""
     starts = [at for at, step in enumerate(steps) if launches_something(step) or at == 0]
     ever_read = {buffer for step in steps for buffer in step.reads}
@@ -35,7 +35,7 @@ def comparisons_of(steps: list[WrapperStep]) -> list[Comparison]:
     unchecked: dict[str, tuple[set[int], set[str]]] = {}
     found = []
     for start, stop in zip(starts, [*starts[1:], len(steps)], strict=False):
-        comparison, all_read = Comparison(range(start, stop)), set()
+        comparison, all_read = ComparisonPoint(range(start, stop)), set()
         for at in comparison.steps:
             step = steps[at]
             behind, read = {at} if launches_something(step) else set(), set(step.reads)

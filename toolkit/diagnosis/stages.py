@@ -86,8 +86,8 @@ class StageRecorder:
         self._module: Any = None
         self._state: list[Any] = []
         self._next: list[Stage] = []
+        seam.watch_slots(patches, self._after_planned_pass)  # first, so that it knows a plan's passes as such
         watch_passes(patches, self._around_stage, self._before_pass, self._after_pass, lambda module, name: None)
-        seam.watch_slots(patches, self._after_planned_pass)
         seam.watch_patterns(patches, self._note_pattern)
         seam.watch_frames(patches, self._trace_captured)
 
@@ -145,12 +145,11 @@ class StageRecorder:
         self._note(module, "pass", name, stock="custom" not in name)
 
     def _after_planned_pass(self, graph: fx.Graph, planned: Any) -> None:
-        if isinstance(counter := getattr(planned, "__self__", None), MatchCounter):
+        if isinstance(counter := getattr(planned.run, "__self__", None), MatchCounter):
             names = " or ".join(swap.pattern for swap in counter.report().swaps)
             self._note(graph.owning_module, "substitution", names, stock=False)
         else:
-            name = getattr(planned, "name", None) or getattr(planned, "__name__", type(planned).__name__)
-            self._note(graph.owning_module, "pass", str(name), stock=False)
+            self._note(graph.owning_module, "pass", planned.name, stock=False)
 
     def _note_pattern(self, matched: list[fx.Node], name: str) -> None:
         if self.frame:

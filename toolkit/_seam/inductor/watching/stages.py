@@ -66,13 +66,12 @@ def trace_joint(
 
 
 def watch_slots(patches: Patches, after_pass: Callable[[fx.Graph, Any], None]) -> None:
-    """`after_pass(graph, the pass)` follows each pass of a plan, where Inductor sees a slot as one pass."""
+    """`after_pass(graph, the NamedPass)` follows each pass of a plan."""
 
-    @patches.around(backend._Passes, "__call__")
-    def run(original: Any, passes: Any, graph: fx.Graph) -> None:
-        for each in (*passes.users, *passes.ours):
-            each(graph)
-            after_pass(graph, each)
+    @patches.around(backend.SlotPasses, "run")
+    def run(original: Any, passes: Any, each: backend.NamedPass, graph: fx.Graph) -> None:
+        original(passes, each, graph)
+        after_pass(graph, each)
 
 
 def watch_patterns(patches: Patches, matched: Callable[[list[fx.Node], str], None]) -> None:
