@@ -26,6 +26,7 @@ from toolkit.emulator.errors import OutOfBounds
 from toolkit.kernels.generated import generated_kernel
 from toolkit.records.accuracy import Culprit
 from toolkit.records.benchmark import Figures
+from toolkit.records.passes import PassOutcome
 
 NEEDS_GPU = False
 aten = torch.ops.aten
@@ -92,7 +93,7 @@ class PlantedPass:
     def digest(self) -> str:
         return repr(self)
 
-    def __call__(self, graph: fx.Graph) -> int:
+    def __call__(self, graph: fx.Graph) -> PassOutcome:
         found = graph.find_nodes(op="call_function", target=self.old)[:1]
         for node in found:
             with graph.inserting_after(node):
@@ -100,7 +101,7 @@ class PlantedPass:
             swapped.meta = dict(node.meta)
             node.replace_all_uses_with(swapped)
             graph.erase_node(node)
-        return len(found)
+        return PassOutcome(self.name, self.stage, len(found))
 
 
 @cache
