@@ -23,7 +23,7 @@ LAYERS = [
     {"emulator"},
     {"lowering", "codegen"},
     {"passes"},
-    {"profiler"},
+    {"diagnosis", "profiler"},
     {"ops", "autotune"},
     {"loading"},
     {"widgets", "library"},

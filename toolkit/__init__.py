@@ -13,6 +13,7 @@ from toolkit.errors import ToolkitError
 if TYPE_CHECKING:
     from toolkit.autotune import bench, tune
     from toolkit.codegen import diff, inspect
+    from toolkit.diagnosis import accuracy
     from toolkit.emulator import check, emulate
     from toolkit.loading import load
     from toolkit.lowering import compute, define, inline_asm, pointwise, register, substitute
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "autotune": ("bench", "tune"),
     "codegen": ("diff", "inspect"),
+    "diagnosis": ("accuracy",),
     "emulator": ("check", "emulate"),
     "loading": ("load",),
     "lowering": ("compute", "define", "inline_asm", "pointwise", "register", "substitute"),
@@ -36,6 +38,7 @@ _HOMES = {
 
 __all__ = [
     "ToolkitError",
+    "accuracy",
     "bench",
     "check",
     "compute",

@@ -8,6 +8,7 @@ from toolkit.records import files
 
 # Records that a capability wraps: record type -> (module, what builds the result from the record).
 _WRAPPERS = {
+    "AccuracyRecord": ("toolkit.diagnosis.report", "Accuracy"),
     "CheckRecord": ("toolkit.emulator.checking.report", "Report"),
     "Comparison": ("toolkit.autotune.benching", "Bench"),
     "CompilationRecord": ("toolkit.codegen.compilation", "loaded"),

@@ -37,6 +37,7 @@ SECTIONS = (
     "inspection",
     "emulation",
     "families",
+    "planted_faults",
 )
 
 

@@ -4,6 +4,7 @@ pandas, matplotlib and Pygments are imported where they are used.
 """
 
 from toolkit.views import (  # noqa: F401
+    accuracy,
     benchmark,
     check,
     code,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit import machine
 from toolkit.errors import ToolkitError
 from toolkit.loading import load
+from toolkit.records.accuracy import AccuracyRecord
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.kernel import STAGES
 from toolkit.records.profile import ProfileRecord
@@ -22,7 +23,8 @@ _STAGES = (*GRAPH_STAGES, "source", *STAGES)
 def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str] | None = None) -> "Explorer":
     """A live explorer of a profile, a compilation, a tuning or a sweep, or of the file that one was saved in.
 
-    It opens on `kernel`, a place or a name, and for a compilation on the two `stages`.
+    It opens on `kernel`, a place or a name, and for a compilation on the two `stages`. A report of `tk.accuracy`
+    opens its compilation, and `kernel` is then a row of its table, by default the culprit's.
 
     >>> tk.explore(tk.inspect(fn, x, target="h100"), stages=("source", "sass"))
     >>> tk.explore("rms.json").save("rms.html")
@@ -32,7 +34,12 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
 
     if stages is not None and not (isinstance(stages, (tuple, list)) and [s in _STAGES for s in stages] == [True] * 2):
         raise ToolkitError(f"stages is {stages!r:.60}, but must be two of {', '.join(_STAGES)}.")
-    subject = _subject(load(result) if isinstance(result, (str, os.PathLike)) else result)
+    result = load(result) if isinstance(result, (str, os.PathLike)) else result
+    if isinstance(getattr(result, "record", None), AccuracyRecord):
+        if not isinstance(kernel, str):
+            kernel = result.compilation.kernels.index(result.kernel(kernel))
+        result = result.compilation
+    subject = _subject(result)
     if stages and subject.kind == "tuning":
         raise ToolkitError("Only a compilation has stages. Leave stages= out for a tuning.")
     sides = dict(zip(("left", "right"), stages, strict=True)) if stages else {}

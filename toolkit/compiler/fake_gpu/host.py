@@ -8,16 +8,12 @@ from torch import Tensor
 
 from toolkit._seam.fake_gpu import dispatch
 from toolkit._seam.tensors import map_tensors, tensors_in
+from toolkit.compiler.fake_gpu import fused_attention
 
 aten = torch.ops.aten
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
 _HALVES = (torch.float16, torch.bfloat16)
-_ATTENTION = {
-    getattr(aten, f"_scaled_dot_product_{backend}_attention{direction}").default
-    for backend in ("flash", "efficient", "cudnn")
-    for direction in ("", "_backward")
-}
 
 
 class OnHost(dispatch.RedirectCuda):
@@ -44,8 +40,8 @@ class OnHost(dispatch.RedirectCuda):
                 if op is aten._to_copy.default:  # `.cpu()` has nothing to copy
                     kwargs["device"] = self.device
                 args, kwargs = map_tensors(lambda t: t.to("meta") if t.ndim else t, (args, kwargs))
-        elif op in _ATTENTION:
-            return _attention(op, args, kwargs)
+        elif op in fused_attention.OPS:
+            return fused_attention.on_host(op, args, kwargs)
         elif getattr(op, "overloadpacket", None) in _PRODUCTS:
             return _in_float32(op, args, kwargs)
         return op(*args, **kwargs)
@@ -63,36 +59,3 @@ def _in_float32(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     out = kwargs.pop("out", None)
     wide = op.overloadpacket(*map_tensors(Tensor.float, args), **kwargs)
     return map_tensors(lambda t: t.to(dtype), wide) if out is None else out.copy_(wide)
-
-
-def _attention(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Any fused attention op, forward or backward, in float32 and in the layouts that the GPU returns."""
-    given = dispatch.named_arguments(op, args, kwargs)
-    if given["query"].is_meta:
-        return op(*args, **kwargs)
-    if given.get("dropout_p"):
-        raise NotImplementedError("Attention dropout draws the GPU's own random numbers. Set dropout_p=0.")
-    like = op(*map_tensors(lambda t: t.to("meta"), args), **kwargs)
-    outputs = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).zero_(), list(like))
-    q, k, v = (given[name].float() for name in ("query", "key", "value"))
-    k, v = (t.repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
-    scale = q.size(-1) ** -0.5 if given.get("scale") is None else given["scale"]
-    scores = q @ k.mT * scale
-    if given.get("attn_bias") is not None:
-        scores += given["attn_bias"]
-    if given.get("is_causal"):
-        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
-    weights = aten._safe_softmax(scores, -1)
-    grad = next((given[name].float() for name in ("grad_out", "grad_out_") if name in given), None)
-    if grad is None:
-        outputs[0].copy_(weights @ v)
-        if outputs[1] is not None and outputs[1].numel():  # one backend pads its rows, and one adds a dimension
-            outputs[1].flatten(2)[..., : q.size(2)] = scores.logsumexp(-1)
-        return tuple(outputs)
-    by_weight = grad @ v.mT
-    by_score = weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True))
-    for out, value in zip(outputs, (by_score @ k * scale, by_score.mT @ q * scale, weights.mT @ grad), strict=False):
-        out.copy_(value.unflatten(1, (out.size(1), -1)).sum(2))
-    if len(outputs) > 3 and outputs[3] is not None:
-        outputs[3].copy_(by_score)
-    return tuple(outputs)
