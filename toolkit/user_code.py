@@ -23,6 +23,7 @@ _COMPILER = (
     *(f"{TOOLKIT}{part}/" for part in ("_seam", "codegen", "compiler", "lowering", "profiler")),
     f"{TOOLKIT}patching.py",
 )
+GRADIENT_SUM = "Gradient addition"  # in the trace of the sum that autograd makes for a tensor with two uses
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.*))?')
 
 
@@ -83,6 +84,9 @@ def module_of(node: fx.Node) -> str:
         around += [before := before.prev, after := after.next]
     alike = (n.meta for n in around if n is node or n.meta.get("stack_trace", 0) == node.meta.get("stack_trace"))
     meta = next((meta for meta in alike if any(key in meta for key in keys)), None)
+    trace = node.meta.get("stack_trace") or GRADIENT_SUM
+    if meta is None and GRADIENT_SUM not in trace:  # it has a line, and that is in no module
+        return ""
     meta = meta or _nearest(node, lambda meta: any(key in meta for key in keys))
     stack = meta.get(keys[0]) or meta.get(keys[1])
     return next(reversed(stack.values()))[0] if stack else ""

@@ -290,3 +290,17 @@ def test_an_objects_tensors_come_back_and_its_other_attributes_get_a_warning():
         returned = tk.emulate(append, cache, torch.ones(4))
     assert (cache.values.tolist(), cache.length) == ([0, 4, 0], 1)
     assert returned.values is cache.values and returned.length == 2
+
+
+def test_a_checkpoint_draws_the_same_attention_dropout_in_both_passes():
+    def attend(q, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5).square()
+
+    def step(q, v):
+        out = torch.compile(lambda q, v: torch.utils.checkpoint.checkpoint(attend, q, v, use_reentrant=False))(q, v)
+        return out.detach(), torch.autograd.grad(out.sum(), v)[0]
+
+    q, v = torch.randn(1, 1, 8, 8), torch.randn(1, 1, 8, 8, requires_grad=True)
+    out, gradient = tk.emulate(step, q, v, target="h100")
+    # The output is quadratic in v, so Euler's identity holds only if both passes drop the same weights.
+    torch.testing.assert_close((gradient * v).sum(), 2 * out.sum())

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import toolkit as tk
@@ -204,6 +205,17 @@ def test_eager_attention_gets_the_backend_of_the_target(device):
     forward, backward = (call.work for call in p.calls if call.work.flops)
     assert forward.form == "flash" and backward.flops == 2.5 * forward.flops and p.peak_gb < 0.2
     assert forward.flops == pytest.approx(2 * 2 * 16 * 4096**2 * 64 / 2, rel=1e-3)
+
+
+@pytest.mark.contract
+def test_a_checkpoint_runs_its_random_attention_twice():
+    def attend(q):
+        return F.scaled_dot_product_attention(q.sin(), q, q, dropout_p=0.5).cos()
+
+    q = torch.empty(2, 8, 1024, 64, **META, requires_grad=True)
+    p = tk.profile(lambda q: checkpoint(attend, q, use_reentrant=False), q, target="h100", backward=True)
+    first, again, backward = (call for call in p.calls if call.work.kind == "attention")
+    assert first.work.flops == again.work.flops == backward.work.flops / 2.5 and again.site.phase == "backward"
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import fx
 from toolkit._seam.inductor.watching.names import op_name
 from toolkit.codegen.work import work_of_node
 from toolkit.records.kernel import Origin
-from toolkit.user_code import TOOLKIT, TORCH, file_label, frames_of, module_of, place_of
+from toolkit.user_code import GRADIENT_SUM, TOOLKIT, TORCH, file_label, frames_of, module_of, place_of
 
 
 def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: Any) -> Origin:
@@ -33,7 +33,7 @@ def origin_of(node: fx.Node, op: Any, prefix: str, extern_call: str, lowering: A
 
 def _written_as(node: fx.Node) -> fx.Node:
     """Inductor fuses a sum of two gradients into the matmul that makes one, and keeps only what it knew of the sum."""
-    if node.target is torch.ops.aten.addmm.default and "Gradient addition" in (node.meta.get("stack_trace") or ""):
+    if node.target is torch.ops.aten.addmm.default and GRADIENT_SUM in (node.meta.get("stack_trace") or ""):
         factors: Any = node.args[1:3]
         return next((factor for factor in factors if factor.target is torch.ops.aten.permute.default), factors[0])
     return node

@@ -36,9 +36,8 @@ def place(node: fx.Node) -> Place | None:
 
 
 def module(node: fx.Node) -> str:
-    """'blocks.0.mlp'. A node that has a line and no module is in none, whatever its neighbours are in."""
-    is_in_none = node.meta.get("stack_trace") and not node.meta.keys() & {"nn_module_stack", "fwd_nn_module_stack"}
-    return "" if is_in_none else re.sub(r"^(self|fn)(\.|$)", "", users_name(module_of(node)))
+    """'blocks.0.mlp'."""
+    return re.sub(r"^(self|fn)(\.|$)", "", users_name(module_of(node)))
 
 
 def dtype_of(node: Any) -> Any:

@@ -86,6 +86,9 @@ class DryTracer(Tracer):
             self._unknown.discard(output.untyped_storage())
 
     def execute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if call := dispatch.random_call_in(op, args, kwargs):
+            result = self.execute(call.op, call.args, call.kwargs)
+            return (torch.zeros(16, dtype=torch.uint8, device="cpu"), result) if call.saves else result
         known, tags = self._is_known((args, kwargs)), getattr(op, "tags", ())
         if getattr(op, "is_view", False) or torch.Tag.inplace_view in tags or op_name(op).startswith(_VIEWS_TOO):
             return op(*args, **kwargs)

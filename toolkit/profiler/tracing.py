@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from toolkit._seam import profiling
+from toolkit._seam.fake_gpu.dispatch import random_call_in
 from toolkit._seam.inductor.watching.names import op_name
 from toolkit._seam.tensors import dense_tensors, leaves
 from toolkit.codegen.recording import Recorder
@@ -164,6 +165,9 @@ class Tracer(Recorder):
         launches = not (getattr(op, "is_view", False) or name.startswith(_LAUNCHES_NOTHING))
         with self.scope(place) if launches else nullcontext():
             result = self.execute(op, args, kwargs)
+        returned = result
+        if inner := random_call_in(op, args, kwargs):
+            op, args, kwargs, name, result = *inner[:3], op_name(inner.op), result[1] if inner.saves else result
         touched = [each for each in tensors_of(op, args, kwargs, result) if any(True for _ in dense_tensors(each[1:2]))]
         # A result in memory that is known already is a view, whatever the op's schema says.
         writes = any(written and (role != "result" or not trace.lifetimes.find(t)) for role, t, written in touched)
@@ -175,7 +179,7 @@ class Tracer(Recorder):
             blocks = crosses and not (kwargs.get("non_blocking") or args[2:] == (True,))
             work = replace(work, kind="transfer") if crosses else work
             self._add(StepCall(name.rpartition(".")[0] or name, work, site, syncs=reads_values or blocks), touched)
-        return result
+        return returned
 
     def _on_launch(self, kernel: Any, arguments: dict[str, Any], mutated: set[str], launch: Callable[[], Any]) -> Any:
         if (trace := self._trace) is None:

@@ -69,6 +69,8 @@ def answer_for(patches: Patches, target: Target, announce: Callable[[str], None]
     )
     patches.set(device_interface.CudaInterface, device_count=staticmethod(lambda: 1))  # it holds the original
     device_interface.caching_worker_device_properties.clear()
+    # A checkpoint would otherwise hand its random ops a CUDA generator, which cannot be made here.
+    torch._functorch.config.graphsafe_rng_functionalization = False
     patches.set(fake_tensor, init_gpu_context=nothing())
     patches.set(fake_tensor.FakeTensorMode, avoid_device_init=True)
     patches.set(triton_helpers, set_driver_to_gpu=nothing())

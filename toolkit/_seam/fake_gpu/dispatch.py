@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -49,6 +49,27 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
 def written_arguments(op: Any) -> set[str]:
     declared = op._schema.arguments if hasattr(op, "_schema") else ()
     return {argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write}
+
+
+class RandomCall(NamedTuple):
+    """A random op that a checkpoint runs twice. With `saves`, the generator's state comes before its result."""
+
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    saves: bool = False
+    state: Any = None
+
+
+def random_call_in(op: Any, args: Any, kwargs: Any) -> RandomCall | None:
+    """What is inside one of the higher-order ops that save or set the generator's state."""
+    name = op.name() if isinstance(op, torch._ops.HigherOrderOperator) else ""
+    if name == "run_with_rng_state":
+        return RandomCall(args[1], args[2:], dict(kwargs), state=args[0])
+    if name in ("run_and_save_rng_state", "graphsafe_run_with_rng_state"):
+        own = {key: value for key, value in kwargs.items() if key != "rng_state"}
+        return RandomCall(args[0], args[1:], own, saves="save" in name)
+    return None
 
 
 def same_layout(tensor: torch.Tensor, device: str) -> torch.Tensor:

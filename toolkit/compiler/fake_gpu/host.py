@@ -24,6 +24,8 @@ class OnHost(dispatch.RedirectCuda):
         self.fetch = fetch
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if call := dispatch.random_call_in(op, args, kwargs):
+            return self._run_twice_alike(call)
         tensors = tensors_in((args, kwargs))
         if _is_collective(op) and not all(t.is_meta for t in tensors) and torch.distributed.get_backend() != "fake":
             # A process group's threads do not come along into a fork, so the op would wait for ever.
@@ -45,6 +47,14 @@ class OnHost(dispatch.RedirectCuda):
         elif getattr(op, "overloadpacket", None) in _PRODUCTS:
             return _in_float32(op, args, kwargs)
         return op(*args, **kwargs)
+
+    def _run_twice_alike(self, call: dispatch.RandomCall) -> Any:
+        """A CUDA generator's state has 16 bytes. Here they hold a seed for the CPU's."""
+        state = torch.randint(2**62, (2,), device="cpu").view(torch.uint8) if call.saves else call.state
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0 if state.is_meta else int(state.view(torch.int64)[0]))
+            result = self.run(call.op, call.args, call.kwargs)
+        return (state, result) if call.saves else result
 
 
 def _is_collective(op: Any) -> bool:
