@@ -184,11 +184,17 @@ def test_steps_follow_the_data():
     assert {s.operations for s in graph.steps if not s.call} == {k.launches[0].operations for k in graph.kernels}
 
 
-def test_attention_dropout_before_a_graph_break_gets_made_up_values():
+def test_only_an_op_that_needs_a_gpu_gets_made_up_values_before_a_graph_break():
+    gpu_only = torch.library.custom_op(
+        "graphs::gpu_only", lambda x: x + 1, mutates_args=(), device_types="cuda", schema="(Tensor x) -> Tensor"
+    )
+    gpu_only.register_fake(torch.empty_like)
+
     def attend(q):
-        out = torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+        out = gpu_only(torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1))
         print(end="")
         return out.sin()
 
     c = on_h100(attend, torch.randn(1, 2, 16, 16))
-    assert len(c.graphs) == 2 and any("attention" in guess and "wrong values" in guess for guess in c.guesses)
+    (made_up,) = (guess for guess in c.guesses if "wrong values" in guess)
+    assert len(c.graphs) == 2 and "gpu_only" in made_up
