@@ -1,5 +1,10 @@
 """The toolkit's own errors and warnings. Each message says what is wrong, why, and what to do."""
 
+NOTHING_COMPILED = (
+    "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
+    "or torch.compile is disabled. Pass a function that works on its tensor arguments."
+)
+
 
 class ToolkitError(Exception):
     """The base of the toolkit's own errors."""

@@ -12,7 +12,7 @@ from toolkit import machine
 from toolkit.codegen.compilation import Compilation, Graph
 from toolkit.compiler.call import Call, backward_nodes, differentiable, run_backward
 from toolkit.compiler.plan import Plan
-from toolkit.errors import ToolkitError
+from toolkit.errors import NOTHING_COMPILED, ToolkitError
 from toolkit.processes.failures import CompileFailed, shorten
 from toolkit.records.compilation import CompilationRecord
 from toolkit.records.target import Target, lookup
@@ -152,10 +152,7 @@ class _Inspection:
         settings = {"backward": self.call.backward, "dynamic": self.dynamic, **plan.options}
         record = recorder.compilation(self.name, target, settings)
         if not record.graphs and not record.kernels and not record.graph_breaks:
-            raise ToolkitError(
-                "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
-                "or torch.compile is disabled. Pass a function that works on its tensor arguments."
-            )
+            raise ToolkitError(NOTHING_COMPILED)
         return record
 
 

@@ -18,7 +18,7 @@ from toolkit.diagnosis.report import Script
 from toolkit.diagnosis.reproducer import Failure, Shrinker
 from toolkit.emulator.configs import quick_config
 from toolkit.emulator.observer import Launches
-from toolkit.errors import ToolkitError
+from toolkit.errors import NOTHING_COMPILED, ToolkitError
 from toolkit.numerics import rounding
 from toolkit.records.accuracy import AccuracyRecord, Culprit, ResultError
 from toolkit.records.target import lookup
@@ -80,10 +80,7 @@ class Session:
         finally:
             self.observer.active = False
         if not self.observer.frames:
-            raise ToolkitError(
-                "Nothing reached Inductor: the function computes no tensor, is compiled with another backend, "
-                "or torch.compile is disabled. Pass a function that works on its tensor arguments."
-            )
+            raise ToolkitError(NOTHING_COMPILED)
         results = self._result_errors()
         culprits, script = self._culprits()
         if ours and any(judging.nonfinite(tensor) for tensors in ours.values() for tensor in tensors):

@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
-_attend: list[Any] = []  # what stands in for attention, and the libraries that keep it registered
+_attend: Callable[..., torch.Tensor] | None = None  # what stands in for the attention of CUDA tensors
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
 class RedirectCuda(TorchDispatchMode):
@@ -99,7 +100,8 @@ def replace_cuda_attention(attend: Callable[..., torch.Tensor], priority: list[i
     op, composite = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
     torch._C._set_sdp_priority_order(priority)
     op.py_kernels.pop(composite, None)
-    _attend[:] = [attend]
+    global _attend
+    _attend = attend
 
     @op.py_impl(composite)
     def by_device(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -110,6 +112,6 @@ def replace_cuda_attention(attend: Callable[..., torch.Tensor], priority: list[i
 
 def replace_host_attention() -> None:
     """Eager code, whose tensors are on the host, gets the attention of CUDA tensors too. It cannot be undone."""
-    _attend.append(library := torch.library.Library("aten", "IMPL"))
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for key in ("AutogradCPU", "AutogradMeta"):  # under inference_mode, torch's own kernel stays
-        library.impl("scaled_dot_product_attention", _attend[0], key)
+        library.impl("scaled_dot_product_attention", _attend, key)

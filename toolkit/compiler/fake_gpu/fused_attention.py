@@ -57,7 +57,7 @@ def on_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if given["query"].is_meta:
         return op(*args, **kwargs)
     like = op(*map_tensors(lambda t: t.to("meta"), args), **kwargs)
-    outputs = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).zero_(), list(like))
+    outputs = map_tensors(lambda t: dispatch.same_layout(t, "cpu").zero_(), list(like))
     is_forward = "philox_seed" not in given
 
     def uniform(shape: tuple[int, ...]) -> Tensor:

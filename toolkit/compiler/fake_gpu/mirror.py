@@ -66,7 +66,7 @@ class Mirror:
                 if copy.nbytes():
                     stand_in.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
                 else:
-                    stand_in = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                    stand_in = dispatch.same_layout(tensor, "cpu")
                 tensor.data = stand_in
             if copy.nbytes() <= _FETCH_AT_ONCE_BYTES:
                 self.fetch(tensor)
