@@ -11,6 +11,8 @@ from toolkit.records.timing import Timing
 Work = Callable[[], object]
 
 _LONGEST_STALL_US = 200_000
+_STEP_TIMING_US = 2e6
+_GROUP_US = 5e4  # steps run back to back for about this long, as the first has to wait for the host
 
 
 class GpuClock:
@@ -41,9 +43,8 @@ class GpuClock:
         torch.cuda.synchronize()
         return [Timing.of([1e3 * start.elapsed_time(end) for start, end in pairs]) for pairs in events]
 
-    def copy_bytes_per_us(self) -> float | None:
+    def copy_bytes_per_us(self, size: int = 1 << 30) -> float | None:
         """Bytes read plus bytes written by a large copy. None where the GPU has no room to measure it."""
-        size = 1 << 30
         if torch.cuda.mem_get_info()[0] < 8 * size:
             return None
         try:
@@ -61,6 +62,28 @@ def wall_time(calls: Sequence[Work], rounds: int) -> list[Timing]:
         start = time.perf_counter()
         calls[index]()
         samples[index].append(1e6 * (time.perf_counter() - start))
+    return [Timing.of(times) for times in samples]
+
+
+def step_time(steps: Sequence[Work], device: torch.device, before: Work = lambda: None) -> list[Timing]:
+    """The wall time of steps that follow one another, as in training, in turns. `before` runs ahead of each group."""
+
+    def run(step: Work, count: int) -> float:
+        before()
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.get_device_module(device).synchronize(device)
+        return 1e6 * (time.perf_counter() - start) / count
+
+    for step in steps:
+        run(step, 3)  # CUDA graphs warm up, record and replay
+    rough_us = max(run(step, 1) for step in steps)
+    count = max(3, min(100, int(_GROUP_US / rough_us))) if rough_us < _STEP_TIMING_US / 10 else 1
+    samples: list[list[float]] = [[] for _ in steps]
+    for index in _turns(len(steps), rounds_within(_STEP_TIMING_US, len(steps) * count * rough_us, 15)):
+        samples[index].append(run(steps[index], count))
     return [Timing.of(times) for times in samples]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -40,8 +41,25 @@ def piece_pairs(got: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[tor
 
 
 def free_bytes(device: torch.device) -> int:
-    """What another process could allocate on the GPU."""
-    return torch.cuda.mem_get_info(device)[0]
+    """What another process could allocate on the GPU. Under `limited`, no more than this one still may."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_allocated(device)
+    return min(free, int(allowed) + WORKER_BYTES // 2)  # callers leave room for a context, which no limit counts
+
+
+@contextmanager
+def limited(device: torch.device, size: int | None) -> Iterator[None]:
+    """In this block, an allocation that takes this process past `size` raises OutOfMemoryError."""
+    if size is None or device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(before, size / torch.cuda.mem_get_info(device)[1]), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def has_room(device: torch.device, size: int) -> bool:
@@ -49,12 +67,12 @@ def has_room(device: torch.device, size: int) -> bool:
     total = torch.cuda.get_device_properties(device).total_memory
     used, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total - used
-    return min(free_bytes(device) + reserved - used, allowed) > 5 * size + max(WORKER_BYTES, total // 4)
+    return min(torch.cuda.mem_get_info(device)[0] + reserved - used, allowed) > 5 * size + max(WORKER_BYTES, total // 4)
 
 
-def stash(tensor: torch.Tensor) -> torch.Tensor:
+def stash(tensor: torch.Tensor, on_host: bool = False) -> torch.Tensor:
     """A copy that is safe from later writes."""
-    if not tensor.is_cuda or has_room(tensor.device, tensor.nbytes):
+    if not tensor.is_cuda or (not on_host and has_room(tensor.device, tensor.nbytes)):
         return tensor.detach().clone()
     if tensor.nbytes > _free_host_bytes() // 2:
         raise ToolkitError(

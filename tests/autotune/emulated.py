@@ -87,8 +87,24 @@ class EmulatedGpu(Gpu):
         finally:
             self._is_timing = False
 
-    def time_functions(self, calls, before):
+    def time_functions(self, calls, before, duration_us=None):
         return self.time_launches(calls, 5, before)
+
+    def time_steps(self, calls, before):
+        return self.time_functions(calls, before)
+
+    def stopwatch(self, launch):
+        time_us = self.run(launch, float("inf"))
+        return lambda: time_us
+
+    def run_ahead(self, call, host_us):
+        call()
+
+    def allocated_bytes(self):
+        return 0
+
+    def peak_bytes(self, call):
+        return 0
 
     def copy_bytes_per_us(self):
         return None

@@ -94,16 +94,22 @@ def scheduled_now(wrapper_globals: dict[str, Any]) -> str:
     return ""
 
 
-def switch_cuda_graphs(patches: Patches, wanted: Callable[[], bool]) -> None:
-    """A graph that is compiled for CUDA graphs runs its wrapper as it is, launch by launch, unless `wanted()`."""
+def switch_cuda_graphs(patches: Patches, wanted: Callable[[], dict[Any, Any] | None]) -> None:
+    """A graph that is compiled for CUDA graphs runs its wrapper as it is, launch by launch, while `wanted()` is None.
+
+    Otherwise it is recorded into that dict, and replayed. A recording's memory goes with its dict.
+    """
 
     @patches.around(compile_fx, "cudagraphify")
     def cudagraphify(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        replay, has_manager = original(wrapper, *args, **kwargs), config.triton.cudagraph_trees
+        has_manager = config.triton.cudagraph_trees
 
         def run(inputs: list[Any]) -> Any:
-            if wanted():
-                return replay(inputs)
+            if (recordings := wanted()) is not None:
+                if wrapper not in recordings:
+                    with config.patch({"triton.cudagraph_trees": has_manager}):
+                        recordings[wrapper] = original(wrapper, *args, **kwargs)
+                return recordings[wrapper](inputs)
             if has_manager:  # a backward graph that cannot be captured expects its forward graph to have made one
                 with without_modes():
                     cudagraph_trees.get_manager(kwargs["device_index"])

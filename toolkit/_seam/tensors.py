@@ -14,6 +14,12 @@ def stall_gpu(duration_us: float) -> None:
     torch.cuda._sleep(int(duration_us * _CYCLES_PER_US))
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, where they are of one dtype on one GPU."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def leaves(value: Any) -> list[Any]:
     """What nested tuples, lists, dicts and registered containers hold."""
     return _pytree.tree_leaves(value)

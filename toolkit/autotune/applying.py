@@ -20,6 +20,8 @@ from toolkit.compiler.plan import Heuristics, KernelChoice, Plan, TunedPlan
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.kernels.handwritten import KernelCopy
 from toolkit.machine import mismatch, target_of
+from toolkit.passes.applying import planned
+from toolkit.passes.definition import DEFINED, Pass
 from toolkit.records.target import Target
 from toolkit.records.tuning import DEFAULT, Config, Pin, PinReport, TuningRecord, Value
 
@@ -35,20 +37,38 @@ def to_function(record: TuningRecord, fn: Any, options: Mapping[str, Any] | None
 
 
 def tuned_plan(record: TuningRecord) -> TunedPlan:
-    kernels = {}
-    for kernel in record.kernels:
-        if winner := kernel.winner:
-            change = None if winner.variant == DEFAULT else Rewrites.named(winner.variant)
-            kernels[kernel.key] = KernelChoice(winner.config, change, kernel.winning_key)
     matmuls = {kernel.matmul: kernel.default for kernel in record.used if kernel.matmul and kernel.default}
     is_this_torch = record.platform.torch == machine.current_platform("").torch  # another may have other options
     plan = Plan(
         check_options(storable_options(record.options)) if is_this_torch else {},
         record.dynamic,
+        passes=planned([_kept_pass(record, name) for name in record.passes]),
         heuristics=heuristics(record.code_shape, matmuls if searches_templates(record.options) else None),
-        kernels=kernels,
+        kernels=kernel_choices(record),
     )
     return TunedPlan(plan, record.platform, frozenset(kernel.key for kernel in record.kernels), record.backward)
+
+
+def kernel_choices(record: TuningRecord) -> dict[str, KernelChoice]:
+    kernels = {}
+    for kernel in record.kernels:
+        if winner := kernel.winner:
+            change = None if winner.variant == DEFAULT else Rewrites.named(winner.variant)
+            kernels[kernel.key] = KernelChoice(winner.config, change, kernel.winning_key)
+    return kernels
+
+
+def _kept_pass(record: TuningRecord, name: str) -> str | Pass:
+    """A tuning holds no code, so a pass of the user's own is the one that has its name in this process."""
+    checked = next((change.digest for change in record.changes if change.name == name), None)
+    if checked is None:
+        return name
+    if name not in DEFINED:
+        raise ToolkitError(f"This tuning uses your pass {name!r:.60}. Define or import it before you apply the tuning.")
+    if checked and DEFINED[name].code_digest != checked:
+        message = f"The pass {name:.60} has changed since it was checked and timed, and runs as it is now. Tune again."
+        warnings.warn(message, ToolkitWarning, stacklevel=5)
+    return DEFINED[name]
 
 
 def heuristics(code_shape: str, matmuls: Matmuls | None) -> Heuristics:

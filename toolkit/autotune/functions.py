@@ -1,7 +1,7 @@
-"""Tuning every kernel that a function compiles to."""
+"""Tuning a function: first its graph, then every kernel that the winning graph compiles to."""
 
-import time
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,17 @@ import torch
 from toolkit._seam.triton import driver
 from toolkit.autotune import applying
 from toolkit.autotune.builds import FunctionBuild, FunctionBuilder
+from toolkit.autotune.graph.steps import StepTuner
+from toolkit.autotune.graph.subgraph_trials import untried
+from toolkit.autotune.graph.survey import Survey
 from toolkit.autotune.result import Tuning
 from toolkit.autotune.select import final_comparison
 from toolkit.autotune.session import TuningSession, describe_arguments
 from toolkit.autotune.settings import Settings
 from toolkit.autotune.space import Axes, read_axes
-from toolkit.autotune.tasks import code_shapes, generated
+from toolkit.autotune.tasks import batches, code_shapes, generated
 from toolkit.autotune.tasks.recording import LaunchedKernel, LaunchRecorder
+from toolkit.autotune.tasks.task import Task
 from toolkit.compiler import callables
 from toolkit.compiler.call import Call, tensors_with_state
 from toolkit.compiler.compiling import compile
@@ -24,8 +28,8 @@ from toolkit.compiler.places import FakeGpu
 from toolkit.compiler.plan import Plan
 from toolkit.compiler.state import SavedState
 from toolkit.errors import ToolkitError
-from toolkit.records.target import Target
-from toolkit.records.tuning import DEFAULT
+from toolkit.records.roofline import rates_of
+from toolkit.records.tuning import DEFAULT, ChangeTrial, TuningRecord
 
 
 def tune_function(call: Call, settings: Settings) -> Tuning:
@@ -49,74 +53,132 @@ def tune_function(call: Call, settings: Settings) -> Tuning:
     }
     with TuningSession.open(settings, call.tensors) as session:
         if session.gpu is None:
-            tasks = generated.make_tasks(_launched_on(session.target, call, plan), settings, axes, own.kernels)
-            session.search(tasks)
-            return Tuning(session.record(tasks, **about), None, session.programs)
+            launched, changes = _launched_on_target(call, plan, settings)
+            _check_work(launched, changes)
+            session.search([tasks] if (tasks := generated.make_tasks(launched, settings, axes, own.kernels)) else [])
+            return Tuning(session.record(tasks, changes=changes, **about), None, session.programs)
         session.expect_generated_kernels()
         state = SavedState()
         state.keep(call.tensors)
-        builder = FunctionBuilder(call, plan, session.gpu, state)
+        builder = FunctionBuilder(call, session.gpu, state)
         try:
-            with torch.random.fork_rng([torch.cuda.current_device()]), driver.allocator_restored():
-                rival, builds, notes = _build_code_shapes(builder, settings, axes)
-                launched = [one for one in builder.known.values() if one.launches]
-                tasks = generated.make_tasks(launched, settings, axes, own.kernels)
-                session.search(tasks)
-                record = session.record(tasks, notes=notes, **about)
-                del tasks, launched
-                builder.known.clear()  # the copies of every kernel's arguments
-                record, winner = final_comparison.compare(record, rival, builds, builder.time)
+            with session.gpu.same_numbers(), driver.allocator_restored():
+                record, winner = _tune_on_gpu(session, builder, plan, axes, own, about)
         finally:
             state.restore()
     tuned = own.then(Plan(tuned=applying.tuned_plan(record)))
-    if plan.options.get("triton.cudagraphs"):  # the builds run without them
+    if winner.plan.options.get("triton.cudagraphs"):  # a build uses them only for the tuner
         return Tuning(record, lambda: callables.apply(original, tuned), session.programs)
-    assert isinstance(winner, FunctionBuild)
     compiled = winner.compiled
     compiled.adopt(tuned)
     return Tuning(record, lambda: callables.presented(compiled), session.programs)
 
 
+def _tune_on_gpu(
+    session: TuningSession, builder: FunctionBuilder, plan: Plan, axes: Axes, own: Plan, about: dict[str, Any]
+) -> tuple[TuningRecord, FunctionBuild]:
+    settings = session.settings
+    steps = StepTuner(builder, plan, settings, session.target)
+    base = steps.search()
+    if steps.was_interrupted:
+        session.ended, settings = "interrupt", replace(settings, variants=False)
+    builds, notes = _build_code_shapes(builder, base, settings, axes)
+    everyone = list(dict.fromkeys([base, *builds]))
+    owners = {key: build for build in reversed(everyone) for key in build.known}
+    launched = [owners[key].known[key] for key in dict.fromkeys(key for build in everyone for key in build.known)]
+    for one in launched:
+        one.launches = max(build.launches[one.kernel.key] for build in everyone)
+    _check_work(launched, steps.changes)
+    for build in everyone if steps.is_model else ():
+        own_kernels = [one for one in launched if owners[one.kernel.key] is build]
+        batches.set_stakes(own_kernels, steps.launch_times(build), rates_of(session.target).bytes_per_us)
+    tasks = generated.make_tasks(launched, settings, axes, own.kernels)
+    _search_kernels(session, builder, steps, tasks, owners)
+    record = steps.with_changes(session.record(tasks, notes=notes, **about))
+    record, winner = final_comparison.compare(record, base, builds, builder.time, on_host=steps.is_model)
+    assert isinstance(winner, FunctionBuild)
+    return steps.finish(record, winner), winner
+
+
+def _check_work(launched: Sequence[LaunchedKernel], changes: Sequence[ChangeTrial]) -> None:
+    if not launched and not any(change.matches for change in changes):
+        raise ToolkitError(generated.NO_KERNELS)
+
+
+def _search_kernels(
+    session: TuningSession,
+    builder: FunctionBuilder,
+    steps: StepTuner,
+    tasks: list[Task],
+    owners: Mapping[str, FunctionBuild],
+) -> None:
+    """A model's kernels go in batches, and the step runs once more for the arguments of each."""
+    room, gpu = steps.room_bytes, builder.gpu
+    # While the step runs, copies may take what its peak leaves. Once it has ended, a worker takes the rest.
+    spare = math.inf if room is None else room - steps.peak_bytes - (gpu.allocated_bytes() - builder.state.size)
+
+    def prepare(batch: list[Task]) -> int | None:
+        found, left = dict[str, Any](), spare
+        for build in dict.fromkeys(owners[task.about.key] for task in batch):
+            before = gpu.allocated_bytes()
+            found |= build.arguments_of({t.about.key for t in batch if owners[t.about.key] is build}, left)
+            left -= gpu.allocated_bytes() - before
+        for task in batch:
+            assert task.job is not None
+            task.job = replace(task.job, buffers=found.get(task.about.key, ()))
+            task.abandoned = task.about.key not in found  # a later call takes another path
+        if room is None:
+            return None
+        torch.cuda.empty_cache()
+        return room - gpu.allocated_bytes()
+
+    if room is None or not tasks:
+        return session.search([tasks] * bool(tasks), prepare)
+    chosen = batches.worth_tuning(tasks, session.settings.budget_s * session.slots)
+    sizes = {key: build.known[key].size for key, build in owners.items()}
+    free = room - gpu.allocated_bytes()
+    session.search(
+        batches.batched(chosen, sizes, max(free - spare, free * batches.COPIES / (batches.COPIES + 1))), prepare
+    )
+
+
 def _build_code_shapes(
-    builder: FunctionBuilder, settings: Settings, axes: Axes
-) -> tuple[FunctionBuild, list[FunctionBuild], list[str]]:
-    """The default compilation, the builds whose kernels are to be tuned, and notes on what was left out."""
-    began = time.monotonic()
-    rival = builder.build(DEFAULT)
-    builds, notes, matmuls = [rival], list(rival.notes), None
-    if applying.searches_templates(builder.plan.options):
+    builder: FunctionBuilder, base: FunctionBuild, settings: Settings, axes: Axes
+) -> tuple[list[FunctionBuild], list[str]]:
+    """The builds of the winning graph whose kernels are to be tuned, and notes on what was left out."""
+    builds, notes, matmuls, cost_s = [base], list(base.notes), None, base.compile_s
+    if applying.searches_templates(base.plan.options):
         # Max-autotune also decides fusions by timing. What is tuned has to be what `apply` gets without that search.
-        sized = ((generated.matmul_sizes(one.kernel), one) for one in builder.known.values())
+        sized = ((generated.matmul_sizes(one.kernel), one) for one in base.known.values())
         matmuls = {sizes: generated.inductors_configs(one)[0] for sizes, one in sized if sizes}
-        began = time.monotonic()
-        settled = builder.build(DEFAULT, matmuls)
-        builds = builds if settled.launches == rival.launches else [settled]
+        settled = builder.build(base.plan, DEFAULT, matmuls)
+        builds, cost_s = builds if settled.launches == base.launches else [settled], settled.compile_s
     if settings.variants and not axes:
         # Each code shape is a compilation of the whole function. They may take as long again as the search.
-        cost_s, spent_s = time.monotonic() - began, 0.0
-        for name in code_shapes.promising([one.kernel for one in builder.known.values()]):
+        spent_s = 0.0
+        for name in code_shapes.promising([one.kernel for build in (base, *builds) for one in build.known.values()]):
             if spent_s + cost_s / 2 > settings.budget_s:
                 break
-            began = time.monotonic()
             try:
-                build = builder.build(name, matmuls)
+                build = builder.build(base.plan, name, matmuls)
+                cost_s = build.compile_s
+                builds += [build] if all(build.launches != other.launches for other in builds) else []
             except Exception as error:
                 notes.append(f"The code shape {name} did not compile: {str(error).strip().splitlines()[0]:.200}")
-                continue
-            finally:
-                spent_s += (cost_s := time.monotonic() - began)
-            builds += [build] if all(build.launches != other.launches for other in builds) else []
-    for key, one in builder.known.items():
-        one.launches = max(build.launches[key] for build in (rival, *builds))
-    return rival, builds, notes
+            spent_s += cost_s
+    return builds, notes
 
 
-def _launched_on(target: Target, call: Call, plan: Plan) -> list[LaunchedKernel]:
-    """The kernels that the target would get."""
-    recorder = LaunchRecorder({}, DEFAULT)
+def _launched_on_target(
+    call: Call, plan: Plan, settings: Settings
+) -> tuple[list[LaunchedKernel], tuple[ChangeTrial, ...]]:
+    """The kernels that the target would get, and where each pass would match."""
+    assert settings.target is not None
+    recorder, survey = LaunchRecorder(DEFAULT), Survey(settings.passes)
 
-    def run(compiled: Any) -> list[LaunchedKernel]:
+    def run(compiled: Any) -> tuple[list[LaunchedKernel], tuple[ChangeTrial, ...]]:
         call.run(compiled)
-        return [replace(one, launches=recorder.launches[key]) for key, one in recorder.known.items()]
+        launched = [replace(one, launches=recorder.launches[key]) for key, one in recorder.known.items()]
+        return launched, tuple(map(untried, survey.candidates.values()))
 
-    return compile(call, plan, FakeGpu(target), [recorder], run)
+    return compile(call, plan, FakeGpu(settings.target), [recorder, survey], run)

@@ -28,6 +28,8 @@ from toolkit.records.tuning import DEFAULT, Config, KernelTuning
 
 def tune_kernel(call: Call, settings: Settings) -> Tuning:
     kernel, args, kwargs = call.fn, call.args, call.kwargs
+    if settings.cuda_graphs or settings.memory_gb or (settings.passes and not settings.searches_options):
+        raise ToolkitError("passes=, cuda_graphs= and memory_gb= are for a function, not a kernel. Drop them.")
     if call.backward or settings.approximate or settings.options or settings.dynamic:
         raise ToolkitError(
             "backward=, approximate=, options= and dynamic= are for a function, not a kernel. Drop them."
@@ -47,7 +49,7 @@ def tune_kernel(call: Call, settings: Settings) -> Tuning:
         state.keep(tensors if session.gpu else ())
         try:
             task = _task(decorated, copy, arguments, configs, session, state)
-            session.search([task])
+            session.search([[task]])
         finally:
             state.restore()
         name = decorated.function.__name__

@@ -13,7 +13,7 @@ from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.tuning import Config, Finalist, KernelTuning, Trial, TuningRecord
 from toolkit.views import tuning as views
-from toolkit.views import tuning_plots
+from toolkit.views import tuning_changes, tuning_plots
 
 if TYPE_CHECKING:
     from toolkit.autotune.jobs import TrialKernels
@@ -43,6 +43,11 @@ class Tuning(Result[TuningRecord]):
     def trials(self) -> "display.DataFrame":
         """A row a trial: kernel, variant, the config, status, median_us, resources, and the reason for a failure."""
         return views.trials_frame(self.record)
+
+    @cached_property
+    def passes(self) -> "display.DataFrame":
+        """A row a graph pass or setting: places, status, gain_ms, step_ms, peak_gb, error, and whether it is kept."""
+        return tuning_changes.changes_frame(self.record)
 
     @property
     def best(self) -> Config | dict[str, Config] | None:
@@ -105,7 +110,8 @@ class Tuning(Result[TuningRecord]):
         return views.winners_as_code(self.record)
 
     def plot(self, kind: str | None = None, kernel: int | str | None = None, **choices: Any) -> Any:
-        """One of "heatmap" (x=, y=, variant=), "resources" (x=), "progress" (beside=), "roofline" and "speedup".
+        """One of "heatmap" (x=, y=, variant=), "resources" (x=), "progress" (beside=), "roofline", "speedup" and
+        "frontier", which has the time and the peak memory of each whole step that was tried.
 
         `kernel` is a name or a place, and by default the one that takes longest.
         """

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,10 @@ from toolkit.autotune.settings import Settings
 from toolkit.autotune.space import identity
 from toolkit.autotune.tasks.task import Task
 from toolkit.records.tuning import DEFAULT, KernelTuning, TuningRecord
+
+# It gives a batch's jobs their buffers, and returns the memory that a worker may take, if there is a limit.
+Prepare = Callable[[list[Task]], int | None]
+_LEAST_BATCH_S = 1.5
 
 
 class TuningSession:
@@ -50,26 +54,59 @@ class TuningSession:
         for timer in self._workers.timers:
             timer.ask("import_inductor")
 
-    def search(self, tasks: list[Task]) -> None:
-        """Fill in each task's trials and finalists. The workers are gone afterwards."""
+    @property
+    def slots(self) -> int:
+        """How many configs compile at once."""
+        return self._workers.slots
+
+    def search(self, batches: Sequence[list[Task]], prepare: Prepare = lambda batch: None) -> None:
+        """Fill in each task's trials and finalists, a batch at a time. The workers are gone afterwards."""
+        left_s, weights = self.settings.budget_s, [sum(task.weight_us for task in batch) for batch in batches]
+        try:
+            for place, batch in enumerate(batches):
+                if self.ended == "interrupt":
+                    break
+                budget_s = left_s * weights[place] / sum(weights[place:])
+                budget_s = max(budget_s, _LEAST_BATCH_S) if len(batches) > 1 else budget_s
+                self._search_batch(batch, prepare(batch), budget_s, sum(weights), is_last=batch is batches[-1])
+                left_s = self.settings.budget_s - (self._search_s or 0)
+        except KeyboardInterrupt:
+            self.ended = "interrupt"
+        self._workers.close()
+
+    def _search_batch(
+        self, tasks: list[Task], room: int | None, budget_s: float, total_us: float, is_last: bool
+    ) -> None:
         if self.gpu:
             torch.cuda.synchronize()
-        search = Search(tasks, self._workers, self.settings, self._store, self.target, self.platform)
-        self.ended = search.run()
-        self._workers.stop_compiling()
-        if self.gpu:
-            self._search_s, home = search.elapsed_s, self._workers.timers[0]
-            judged = 0
-            try:
-                for task in tasks:
-                    finalists.OutputChecker(task, home, search.record).decide()
-                    judged += 1
+        for timer in self._workers.timers if room else ():
+            timer.ask("limit_memory", room)
+        settings = replace(self.settings, budget_s=budget_s)
+        search = Search(tasks, self._workers, settings, self._store, self.target, self.platform, total_us)
+        ended = search.run()
+        self.ended = self.ended if ended == "finished" else ended
+        if is_last or ended == "interrupt":
+            self._workers.stop_compiling()
+        if not self.gpu:
+            return
+        self._search_s, home, judged = (self._search_s or 0) + search.elapsed_s, self._workers.timers[0], 0
+        try:
+            for task in tasks:
+                finalists.OutputChecker(task, home, search.record).decide()
+                judged += 1
+            if room:
+                for timer in self._workers.timers:
+                    timer.close_jobs()
+            if is_last:
+                if room:
+                    home.ask("limit_memory", room)
                 self._copy_rate = home.ask("copy_rate").result().value
-            except KeyboardInterrupt:
-                self.ended = "interrupt"
-                for task in tasks[judged:]:
-                    task.finalists = finalists.best_so_far(task)
-        self._workers.close()
+        except KeyboardInterrupt:
+            self.ended = "interrupt"
+            for task in tasks[judged:]:
+                task.finalists = finalists.best_so_far(task)
+        for task in tasks:
+            task.job = task.job and replace(task.job, buffers=())
 
     def record(self, tasks: list[Task], **fields: Any) -> TuningRecord:
         self.programs = {

@@ -40,10 +40,22 @@ class Settings:
     executor: "Executor"
     target: Target | None
     progress: bool
+    passes: Sequence[Any] = ()
+    searches_options: bool = False
+    cuda_graphs: bool = False
+    memory_gb: float | None = None
+    graph_budget_s: float = 150
     favoured: Mapping[str, Sequence[Config]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_positive("budget_s", self.budget_s, may_be_infinite=True)
+        check_positive("graph_budget_s", self.graph_budget_s, may_be_infinite=True)
+        if self.memory_gb is not None:
+            check_positive("memory_gb", self.memory_gb)
+            if self.target is not None:
+                raise ToolkitError("memory_gb= needs a GPU to measure on. With none, tk.profile estimates a peak.")
+        if not isinstance(self.cuda_graphs, bool):
+            raise ToolkitError(f"cuda_graphs={self.cuda_graphs!r:.40} makes no sense. Pass True or False.")
         check_positive("timeout_s", self.timeout_s)
         if self.timeout_s > 300:
             raise ToolkitError(f"timeout_s={self.timeout_s} is past the limit of 300 s a launch. Tune on less data.")

@@ -1,5 +1,6 @@
 """`tk.tune`."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,10 @@ def tune(
     backward: bool = False,
     dynamic: bool | None = None,
     options: Mapping[str, Any] | None = None,
+    passes: bool | Sequence[Any] = True,
+    cuda_graphs: bool = False,
+    memory_gb: float | None = None,
+    graph_budget_s: float = 150,
     variants: bool = True,
     approximate: bool | float = False,
     tolerance: float | None = None,
@@ -40,13 +45,17 @@ def tune(
     kwargs: Mapping[str, Any] | None = None,
     **more: Any,
 ) -> Any:
-    """Find the fastest correct launch of every kernel of a function or module, or of one `@triton.jit` kernel.
+    """Find the fastest correct form of a function or module, or the fastest launch of one `@triton.jit` kernel.
 
-    >>> t = tk.tune(fn, x, budget_s=20)
+    >>> t = tk.tune(model, ids, backward=True, cuda_graphs=True)
     >>> t = tk.tune(kernel, x, out, n, grid=grid, space={"BLOCK": [256, 512], "num_warps": [2, 4]})
 
-    The search: `strategy` ("model", "exhaustive", "random", "coordinate", "optuna" or a class) tries up to `trials`
-    configs a kernel for up to `budget_s`. `space` and `constraints` say which; `sweep` tunes several sets of arguments.
+    The graph comes first: `passes` (all built-in ones and Inductor's settings, or a list, or False) are tried for up to
+    `graph_budget_s`. `cuda_graphs` allows CUDA graphs, and `memory_gb` limits the step's peak.
+
+    Then the kernels: `strategy` ("model", "exhaustive", "random", "coordinate", "optuna" or a class) tries up to
+    `trials` configs a kernel for up to `budget_s`. `space` and `constraints` say which; `sweep` tunes several sets of
+    arguments.
 
     For a kernel: `grid` as for a launch, and `reference`, which does the same to the arguments in PyTorch.
     For a function: `backward`, `dynamic` and Inductor's `options`; `variants` also searches rewrites of the code,
@@ -68,6 +77,12 @@ def tune(
         raise ToolkitError(f"tk.tune takes a function, a module or a @triton.jit kernel, not a {type(fn).__name__}.")
     if sweep is not None and args:
         raise ToolkitError("sweep= holds the arguments for each shape. Pass no others beside it.")
+    # A function that has a parameter of one of these names was given it as a keyword before `tune` had one too.
+    step = {"passes": passes, "cuda_graphs": cuda_graphs, "memory_gb": memory_gb, "graph_budget_s": graph_budget_s}
+    for key in _parameters(fn) & step.keys() - {*(kwargs if isinstance(kwargs, Mapping) else ())}:
+        if step[key] is not (default := (tune.__kwdefaults__ or {})[key]):
+            more[key], step[key] = step[key], default
+    step |= {"passes": _passes(step["passes"]), "searches_options": step["passes"] is True}
     name, factory = strategies.lookup(strategy or ("model" if target is None else "exhaustive"))
     settings = Settings(
         budget_s=budget_s,
@@ -89,9 +104,36 @@ def tune(
         executor=_executor(executor),
         target=None if target is None else targets.lookup(target),
         progress=progress,
+        **step,  # type: ignore[arg-type]
     )
     tune_one = partial(_tune_one, Call.of(fn, (), kwargs, more, backward))
     return tune_one(args, settings) if sweep is None else sweeping.run(sweep, settings, tune_one)
+
+
+def _parameters(fn: Any) -> set[str]:
+    try:
+        return set(inspect.signature(getattr(fn, "forward", None) or getattr(fn, "fn", fn)).parameters)
+    except (TypeError, ValueError):
+        return set()
+
+
+def _passes(given: Any) -> list[Any]:
+    """The passes that `passes=` means."""
+    from toolkit.passes import ALTERNATIVES, BUILT_IN
+    from toolkit.passes.applying import planned
+
+    built_in = BUILT_IN | ALTERNATIVES
+    if isinstance(given, bool):
+        return list(built_in.values()) * given
+    if not isinstance(given, (list, tuple)):
+        raise ToolkitError(f"passes={given!r:.40} makes no sense. Pass True, False or a list of passes and names.")
+    found = list(dict.fromkeys(each.definition for each in planned(given)))
+    for each in found:
+        if built_in.get(each.name, each) is not each or sum(other.name == each.name for other in found) > 1:
+            raise ToolkitError(
+                f"Two passes are named {each.name:.60}, and a tuning knows one by its name. Rename yours."
+            )
+    return found
 
 
 def _executor(given: Any) -> Any:

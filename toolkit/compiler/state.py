@@ -1,5 +1,6 @@
 """The user's tensors as they were before a call, so that its changes can be compared and undone."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +11,29 @@ from torch import Tensor
 from toolkit import memory
 from toolkit._seam.tensors import dense_tensors
 
+_WEIGHT_BYTES_ON_GPU = 128 << 20  # past this, copies of a model's weights and gradients go to the host
+
 
 @dataclass
 class SavedStorage:
-    """A storage's bytes as they are and as they were, and the tensors in it by their layout."""
+    """A storage's bytes as they were, and the layouts of the tensors in it. It does not keep the storage alive."""
 
-    live: Tensor
+    storage: weakref.ref[Any]
     saved: Tensor
-    views: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+    layouts: dict[tuple[Any, ...], None] = field(default_factory=dict)
+
+    @property
+    def live(self) -> Tensor:
+        return self._view(torch.uint8)
+
+    @property
+    def views(self) -> list[Tensor]:
+        """Autograd does not see their writes."""
+        return [self._view(*layout) for layout in self.layouts]
+
+    def _view(self, dtype: torch.dtype, *layout: Any) -> Tensor:
+        storage: Any = self.storage()
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
 
 
 class SavedState:
@@ -26,24 +42,39 @@ class SavedState:
     def __init__(self) -> None:
         self._storages: dict[tuple[torch.device, int], SavedStorage] = {}
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._weight_bytes = 0
 
-    def keep(self, values: Iterable[Any]) -> None:
+    @property
+    def size(self) -> int:
+        """The bytes of those that are on a GPU."""
+        return sum(len(each.saved) for (device, _), each in self._storages.items() if device.type == "cuda")
+
+    @property
+    def copies_size(self) -> int:
+        """The bytes of the copies that are on a GPU."""
+        return sum(len(each.saved) for each in self._storages.values() if each.saved.is_cuda)
+
+    def keep(self, values: Iterable[Any], are_weights: bool = False) -> None:
         for value in values:
             for tensor in dense_tensors([value]):
-                self._keep_storage(tensor)
+                self._keep_storage(tensor, are_weights or isinstance(value, torch.nn.Parameter))
             if isinstance(value, Tensor) and value.requires_grad and value.is_leaf and id(value) not in self._gradients:
                 self._gradients[id(value)] = value, value.grad
-                self.keep([value.grad])
+                self.keep([value.grad], isinstance(value, torch.nn.Parameter))
 
-    def _keep_storage(self, tensor: Tensor) -> None:
+    def _keep_storage(self, tensor: Tensor, is_weight: bool) -> None:
         live = memory.storage_bytes(tensor)
         if not live.numel():
             return
         if (key := (live.device, live.data_ptr())) not in self._storages:
-            self._storages[key] = SavedStorage(live, memory.stash(live))
+            self._weight_bytes += is_weight * len(live)
+            saved = memory.stash(live, is_weight and self._weight_bytes > _WEIGHT_BYTES_ON_GPU)
+            # What one graph hands to the next is gone by the end of the step.
+            owner = weakref.ref(self)
+            storage = weakref.ref(tensor.untyped_storage(), lambda _: (state := owner()) and state._storages.pop(key))
+            self._storages[key] = SavedStorage(storage, saved)
         layout = tensor.storage_offset(), tuple(memory.distinct_shape(tensor.shape, tensor.stride())), tensor.stride()
-        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)  # autograd does not see its writes
-        self._storages[key].views[tensor.dtype, *layout] = view.set_(tensor.untyped_storage(), *layout)
+        self._storages[key].layouts[tensor.dtype, *layout] = None
 
     def saved(self, live: Tensor) -> Tensor | None:
         """The copy of a storage's bytes, if there is one."""
@@ -51,13 +82,17 @@ class SavedState:
         return storage.saved if storage else None
 
     def changed(self) -> list[SavedStorage]:
-        return [storage for storage in self._storages.values() if not memory.same_bytes(storage.live, storage.saved)]
+        return [
+            each
+            for each in [*self._storages.values()]
+            if each.storage() is not None and not memory.same_bytes(each.live, each.saved)
+        ]
 
     def mutated(self) -> dict[str, Tensor]:
         """The tensors that have changed, and the `.grad`s that have been set, under labels that stay the same."""
         found = {}
         for storage in self.changed():
-            for place, view in enumerate(storage.views.values()):
+            for place, view in enumerate(storage.views):
                 found[f"view {place} of the storage at {storage.live.data_ptr()}"] = view
         for place, (tensor, before) in enumerate(self._gradients.values()):
             if tensor.grad is not before:
@@ -66,7 +101,7 @@ class SavedState:
 
     def nudge(self, device: torch.device) -> None:
         """Move each float there one step toward zero, until a restore. Whole numbers may be indices, and stay."""
-        for view in (view for storage in self._storages.values() for view in storage.views.values()):
+        for view in (view for storage in [*self._storages.values()] for view in storage.views):
             if view.device == device and view.is_floating_point() and view.itemsize > 1 and view.numel() > 1:
                 bits = memory.BITS[view.itemsize]
                 for piece in memory.pieces(view):
@@ -75,6 +110,7 @@ class SavedState:
     def restore(self, changed: list[SavedStorage] | None = None) -> None:
         """Put everything back. A caller that knows what changes can pass it, and save the comparison."""
         for storage in self.changed() if changed is None else changed:
-            storage.live.copy_(storage.saved)
+            if storage.storage() is not None:
+                storage.live.copy_(storage.saved)
         for tensor, gradient in self._gradients.values():
             tensor.grad = gradient

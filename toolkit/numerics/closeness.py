@@ -85,6 +85,15 @@ def allowed_error(dtype: torch.dtype, inductors_error: float, approximation: flo
     return max(_GROWTH * inductors_error, rounding) + approximation
 
 
+def allowed_for_pass(narrowest: torch.dtype, original_error: float, approximation: float) -> float:
+    """How far what a pass puts in may lie from float64. `narrowest` is the least precise type of the original.
+
+    Fused kernels round to that type once more or less, and add up float32 sums in another order.
+    """
+    roundings = {torch.float32: 16, torch.float64: 16}.get(narrowest, 0.75)
+    return max(2 * original_error, roundings * torch.finfo(narrowest).eps) + approximation
+
+
 def allowed_drift(noise: float, rounding: float = 0.0) -> float:
     """How far a tuned function's result may move from the default's.
 

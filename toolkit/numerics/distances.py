@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from toolkit.memory import piece_pairs
+from toolkit.memory import pieces
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
@@ -21,20 +21,24 @@ def typical_size(values: torch.Tensor) -> float:
 
 
 def relative_difference(
-    got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], finite_only: bool = False
+    got: Sequence[torch.Tensor],
+    expected: Sequence[torch.Tensor],
+    finite_only: bool = False,
+    device: torch.device | None = None,
 ) -> float:
     """The largest ‖got - expected‖ / ‖expected‖ over pairs of tensors.
 
-    It is infinite if shapes differ, or, unless `finite_only`, if NaNs and infinities do.
+    It is infinite if shapes differ, or, unless `finite_only`, if NaNs and infinities do. The pieces are compared on
+    `device`, or else where `got` is.
     """
     if [t.shape for t in got] != [t.shape for t in expected]:
         return math.inf
     worst = 0.0
     for ours, theirs in zip(got, expected, strict=True):
-        squares = torch.zeros(2, dtype=torch.float64, device=ours.device)
+        squares = torch.zeros(2, dtype=torch.float64, device=device or ours.device)
         wide = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
-        for a, b in piece_pairs(ours.detach(), theirs.detach()):
-            a, b = a.to(wide), b.to(wide)
+        for a, b in zip(pieces(ours.detach()), pieces(theirs.detach()), strict=True):
+            a, b = a.to(squares.device).to(wide), b.to(squares.device).to(wide)
             change = a - b
             counted = change.isfinite() if finite_only else (a != b) & ~(a.isnan() & b.isnan())
             squares[0] += torch.linalg.vector_norm(torch.where(counted, change, 0)) ** 2

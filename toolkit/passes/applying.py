@@ -12,6 +12,7 @@ from toolkit.errors import ToolkitError
 from toolkit.passes.builtin import ALTERNATIVES, BUILT_IN
 from toolkit.passes.checking import run_checked
 from toolkit.passes.definition import Pass
+from toolkit.passes.memory_budget import budget_named
 from toolkit.records.passes import PassOutcome
 
 
@@ -49,9 +50,10 @@ def _looked_up(given: Any) -> Pass:
         return given
     if not isinstance(given, str):
         raise ToolkitError(f"{given!r:.60} is no pass. Decorate a function of a graph with @passes.graph_pass.")
-    if given not in (known := BUILT_IN | ALTERNATIVES):
+    known = BUILT_IN | ALTERNATIVES
+    if (found := known.get(given) or budget_named(given)) is None:
         raise ToolkitError(f"No built-in pass is named {given!r:.60}. They are: {', '.join(known)}.")
-    return known[given]
+    return found
 
 
 def apply(fn: Callable[..., Any], passes: Sequence[str | Pass] | None = None, **settings: Any) -> Any:

@@ -41,6 +41,8 @@ def run_checked(each: Pass, graph: Graph) -> PassOutcome:
         if not isinstance(count, (int, type(None))) or (count or 0) < 0:
             raise ToolkitError(f"it returned a {type(count).__name__}, and must return the number of places it changed")
         changed = _checked_changes(graph, saved, is_aten)
+        if changed and graph.owning_module is not None:
+            graph.owning_module.recompile()
     except Exception as error:
         _restore(graph, saved)
         problem = f"The pass {each.name} is left out of a graph: {_reason(error)}."
@@ -48,8 +50,6 @@ def run_checked(each: Pass, graph: Graph) -> PassOutcome:
     finally:
         effects_of.cache_clear()
         forget_constants()
-    if changed and graph.owning_module is not None:
-        graph.owning_module.recompile()
     places = dict.fromkeys(filter(None, (place_of(frames_of(node)) for node in changed)))
     return PassOutcome(each.name, each.stage, len(changed) if count is None else int(count), (*places,))
 
@@ -61,7 +61,7 @@ def _reason(error: Exception) -> str:
     return f"{reason} ({place_of(frames)})" if frames else reason
 
 
-def _constants(call: Spelling) -> str:
+def constants_of(call: Spelling) -> str:
     """The arguments with each node blanked."""
     return repr(map_arg((call.args, call.kwargs), lambda _: "<node>"))
 
@@ -82,7 +82,7 @@ def _checked_changes(graph: Graph, saved: dict[Node, _SavedNode], is_aten: bool)
     changed: dict[Node, None] = {}
     for node in graph.nodes:
         now, before = Spelling.of(node), saved.get(node)
-        if before and before.call.target == now.target and _constants(before.call) == _constants(now):
+        if before and before.call.target == now.target and constants_of(before.call) == constants_of(now):
             is_stale = False
             for old, new in zip(before.call.nodes, now.nodes, strict=True):
                 is_stale |= _check_input(node, old, new, saved) and not is_aten

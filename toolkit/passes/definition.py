@@ -15,6 +15,8 @@ from toolkit.errors import ToolkitError
 from toolkit.lowering.snapshot import Snapshot
 
 PassFunction = Callable[[Graph], int | None]
+# The latest pass of each name, which is how a saved tuning finds one of the user's.
+DEFINED: dict[str, "Pass"] = {}
 
 
 class Pass:
@@ -33,8 +35,13 @@ class Pass:
 
         If it reads an object whose state cannot be seen, no two digests are equal, so that nothing is cached.
         """
+        return digest(_package_digest(), self.code_digest or uuid.uuid4().hex)
+
+    @property
+    def code_digest(self) -> str:
+        """As `digest`, but the same in every version of the toolkit. Empty if it reads what cannot be seen."""
         snapshot = Snapshot(self.function)
-        return digest(_package_digest(), snapshot.digest) if snapshot.is_complete else uuid.uuid4().hex
+        return snapshot.digest if snapshot.is_complete else ""
 
     def __repr__(self) -> str:
         return f"<{self.stage} pass {self.name}>"
@@ -80,4 +87,6 @@ def graph_pass(function: Any = None, /, *, stage: Stage = "post_grad", name: str
         return functools.partial(graph_pass, stage=stage, name=name)
     if not callable(function):
         raise ToolkitError(f"graph_pass decorates a function, and got {function!r:.40}. Name the stage: stage='joint'.")
-    return Pass(function, stage, str(name or getattr(function, "__name__", type(function).__name__)))
+    name = str(name or getattr(function, "__name__", type(function).__name__))
+    DEFINED[name] = Pass(function, stage, name)
+    return DEFINED[name]

@@ -149,6 +149,8 @@ def _insert_call(node: Node, call: Spelling, result: Tensor) -> Node:
 
 def _call_node(place: Node, call: Spelling, result: Any) -> Node:
     effects = effects_of(place.graph)
+    if isinstance(getattr(call.target, "__self__", None), type):  # FX cannot name `apply` of an autograd.Function
+        call = call._replace(target=_with_copies(call.target, [], None))
     new = place.graph.call_function(call.target, call.args, call.kwargs)
     inherit(new, place)
     new.meta.update({"example_value": result, READS_ONLY: call.target})

@@ -6,11 +6,9 @@ for the time of each kernel; and traced as well, for the call that each kernel a
 
 import gc
 import json
-import statistics
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,8 +27,6 @@ from toolkit.records.profile import Allocation, GpuSpan, Site, StepCall, memory_
 from toolkit.records.roofline import Rates, rates_of
 from toolkit.records.work import Work
 
-_TIMING_US = 2e6
-_GROUP_US = 5e4  # steps run back to back for about this long, as the first has to wait for the host
 _PROFILED_STEPS = 4
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType
 _measured: dict[torch.device, Rates] = {}
@@ -53,7 +49,8 @@ def measure(step: TrainingStep, tracer: Tracer, device: torch.device) -> Measure
         steady_trace(step, tracer)
         compilations = tracer.compilations
         with undo.paused() as lost, tracer.untraced():
-            step_us = _step_us(step, device)  # first, since the profiler leaves launches slower
+            # First, since the profiler leaves launches slower.
+            step_us = clock.step_time([step], device)[0].median_us
             with _recording(device, memory=False) as timed:
                 for number in range(_PROFILED_STEPS):
                     with _scope(number):
@@ -66,8 +63,9 @@ def measure(step: TrainingStep, tracer: Tracer, device: torch.device) -> Measure
                 stacklevel=2,
             )
         tracer.trace(step)  # so that no gradient is left in a CUDA graph's memory
-        held = list(dense_tensors(gc.get_objects()))
-        before = {id(t.untyped_storage()): t.untyped_storage().nbytes() for t in held if t.device == device}
+        held = [tensor.untyped_storage() for tensor in dense_tensors(gc.get_objects()) if tensor.device == device]
+        # A CUDA graph has tensors that point into memory which they do not own. Those cannot be resized.
+        before = {id(storage): storage.nbytes() for storage in held if storage.resizable()}
         del held
         tracer.scope = _scope
         with _recording(device, memory=True) as traced:
@@ -83,21 +81,6 @@ def measure(step: TrainingStep, tracer: Tracer, device: torch.device) -> Measure
 
 def _scope(number: int) -> record_function:
     return record_function(f"{traces.SCOPE}{number}")
-
-
-def _step_us(step: Callable[[], None], device: torch.device) -> float:
-    def run(steps: int) -> float:
-        torch.get_device_module(device).synchronize(device)
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        torch.get_device_module(device).synchronize(device)
-        return 1e6 * (time.perf_counter() - start) / steps
-
-    run(3)  # CUDA graphs warm up, record and replay
-    rough_us = run(1)
-    steps = max(3, min(100, int(_GROUP_US / rough_us))) if rough_us < _TIMING_US / 10 else 1
-    return statistics.median(run(steps) for _ in range(clock.rounds_within(_TIMING_US, steps * rough_us, 15)))
 
 
 @contextmanager

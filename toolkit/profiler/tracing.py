@@ -62,6 +62,7 @@ class Tracer(Recorder):
         self.ended_by: dict[int, GraphBreak] = {}
         self.attention: dict[tuple[str, Place | None], str] = {}
         self.uses_cuda_graphs = False
+        self._recordings: dict[Any, Any] = {}
         self._trace: StepTrace | None = None
         self._run: GraphRun | None = None
         self._last_break: GraphBreak | None = None
@@ -75,9 +76,9 @@ class Tracer(Recorder):
         profiling.watch_compilations(patches, self._compiled)
         profiling.switch_cuda_graphs(patches, self._replays)
 
-    def _replays(self) -> bool:
+    def _replays(self) -> dict[Any, Any] | None:
         self.uses_cuda_graphs = True
-        return self._trace is None
+        return self._recordings if self._trace is None else None
 
     def _compiled(self, code: Any, guard: str, seconds: float) -> None:
         self.compilations += 1

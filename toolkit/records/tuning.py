@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from toolkit.records.base import Record
+from toolkit.records.kernel import Place
 from toolkit.records.machine import Platform
 from toolkit.records.timing import Timing
 
@@ -108,12 +109,65 @@ class KernelTuning:
         return self.baseline.timing.median_us / self.winner.timing.median_us
 
 
+ChangeStatus = Literal[
+    "faster",
+    "saves memory",  # it is no faster, and the step needs it to fit in memory_gb
+    "no gain",
+    "too large",  # with it, the step's peak is over memory_gb, or over what the GPU has
+    "inaccurate",
+    "failed",  # it raised, or the step did not compile with it
+    "superseded",
+    "not allowed",  # it would change what a caller may do
+    "not tried",  # the budget was spent, or there is no GPU
+    "no match",
+]
+
+
+@dataclass(frozen=True)
+class ChangeTrial:
+    """A graph pass or a setting, and what became of it.
+
+    `gain_us` is what it takes off a step. It was timed on the pass's subgraphs if `subgraphs_us`, their time before
+    the pass, is set, and else on the whole step. `step_us` and `peak_bytes` are those of the step that it was tried in.
+    `error` and `own_error` are its subgraphs' largest distances from `reference`, after the pass and before it.
+    `saved_bytes` is the most that it takes off one subgraph's peak, and `digest` that of a user's own pass.
+    """
+
+    name: str
+    kind: Literal["pass", "setting"]
+    status: ChangeStatus
+    matches: int = 0
+    places: tuple[Place, ...] = ()
+    kept: bool = False
+    gain_us: float | None = None
+    subgraphs_us: float | None = None
+    saved_bytes: int = 0
+    step_us: float | None = None
+    peak_bytes: int | None = None
+    error: float | None = None
+    own_error: float | None = None
+    reference: str = ""
+    reason: str = ""
+    digest: str | None = None
+
+
+@dataclass(frozen=True)
+class StepTrial:
+    """The whole step under these passes and settings. `step` is its wall time, and `gpu` leaves the host out."""
+
+    changes: tuple[str, ...]
+    step: Timing
+    gpu: Timing | None = None
+    peak_bytes: int = 0
+
+
 @dataclass(frozen=True, repr=False)
-class TuningRecord(Record, kind="tuning", version=1):
+class TuningRecord(Record, kind="tuning", version=2):
     """One call of `tk.tune`.
 
     `basis` says what the figures are: "measured" by this process, "recorded" earlier, "replayed" from a record, or
-    "compiled" for a target with no times at all. `default` and `tuned` time the whole function.
+    "compiled" for a target with no times at all. `default` and `tuned` time the whole function, by `clock`.
+    `passes` are those that it keeps, in the order in which they run, and `options` include the settings that it keeps.
     """
 
     name: str
@@ -135,6 +189,13 @@ class TuningRecord(Record, kind="tuning", version=1):
     code_shape: str = DEFAULT
     explanation: str = ""
     notes: tuple[str, ...] = ()
+    clock: Literal["gpu", "wall"] = "gpu"
+    passes: tuple[str, ...] = ()
+    changes: tuple[ChangeTrial, ...] = ()
+    steps: tuple[StepTrial, ...] = ()
+    default_peak_bytes: int | None = None
+    peak_bytes: int | None = None
+    memory_gb: float | None = None
 
     @property
     def used(self) -> tuple[KernelTuning, ...]:
@@ -146,6 +207,8 @@ class TuningRecord(Record, kind="tuning", version=1):
         """Of the whole function where that was timed, else of its kernels together."""
         if self.default and self.tuned:
             return self.default.median_us / self.tuned.median_us
+        if any(change.kept for change in self.changes):  # its kernels are not the default's
+            return None
         pairs = [(k.launches, k.baseline.timing, k.winner.timing) for k in self.used if k.baseline and k.winner]
         if not pairs:
             return None
@@ -153,7 +216,7 @@ class TuningRecord(Record, kind="tuning", version=1):
 
 
 @dataclass(frozen=True, repr=False)
-class SweepRecord(Record, kind="sweep", version=1):
+class SweepRecord(Record, kind="sweep", version=2):
     """One tuning for each set of arguments, by label."""
 
     tunings: dict[str, TuningRecord]

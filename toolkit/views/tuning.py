@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.records import display
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning, PinReport, Trial, TuningRecord
-from toolkit.views import layout, plain
+from toolkit.views import layout, plain, tuning_changes
 
 SHOWN_KERNELS, SHOWN_TRIALS = 12, 12
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -46,7 +46,13 @@ def kernel_rows(record: TuningRecord, kernels: Sequence[KernelTuning]) -> list[d
         winner, baseline = kernel.winner, kernel.baseline
         rivals = [trial.config for trial in kernel.trials if winner and trial.variant == winner.variant]
         verdict = (
-            "no winner" if winner is None else "default" if winner is baseline else config_text(winner.config, rivals)
+            "not searched"
+            if not kernel.trials
+            else "no winner"
+            if winner is None
+            else "default"
+            if winner is baseline
+            else config_text(winner.config, rivals)
         )
         rows.append(
             {
@@ -118,6 +124,8 @@ def default_name(record: TuningRecord) -> str:
 
 def headline(record: TuningRecord) -> str:
     rival = "the default compilation" if record.subject == "function" else "its first config"
+    if record.clock == "wall" and record.tuned:
+        return f"{record.name}: {tuning_changes.result(record)}"
     if record.speedup is None:
         return f"{record.name}: {plain.count(sum(len(k.trials) for k in record.kernels), 'config')}"
     times = (
@@ -139,7 +147,7 @@ def _remarks(record: TuningRecord) -> list[str]:
     search = (
         f"The {record.strategy} search tried {statuses.total():,} of {size:,} configs{ending[record.ended]}: {tally}."
     )
-    remarks = [search + (f" {stored:,} came from the store." if stored else "")]
+    remarks = [search + (f" {stored:,} came from the store." if stored else "")] * bool(statuses)
     remarks += [f"{record.explanation}."] if record.explanation else []
     for kernel in _shown(record):
         if kernel.explanation and kernel.winner:
@@ -151,7 +159,7 @@ def _remarks(record: TuningRecord) -> list[str]:
 
 
 def _shown(record: TuningRecord) -> list[KernelTuning]:
-    return sorted(record.used, key=time_us, reverse=True)[:SHOWN_KERNELS]
+    return sorted(record.used, key=time_us, reverse=True)[: SHOWN_KERNELS // (2 if record.steps else 1)]
 
 
 def _rows(record: TuningRecord) -> tuple[list[dict[str, Any]], str]:
@@ -175,7 +183,8 @@ def _rows(record: TuningRecord) -> tuple[list[dict[str, Any]], str]:
 def _tuning(record: TuningRecord) -> layout.Layout:
     rows, more = _rows(record)
     table = layout.table(*plain.filled_columns(rows))
-    return headline(record), [layout.paragraph(origin(record)), table, *map(layout.note, [more, *_remarks(record)])]
+    parts = [layout.paragraph(origin(record)), *tuning_changes.review(record), *[table] * bool(rows)]
+    return headline(record), [*parts, *map(layout.note, [more, *_remarks(record)])]
 
 
 @layout.register

@@ -19,10 +19,12 @@ def plot(record: TuningRecord, kind: str | None, kernel: int | str | None, **cho
     """By default, the speed-up of many kernels or the heat map of one."""
     timed = [one for one in record.used if one.speedup]
     kind = kind or ("speedup" if len(timed) > 2 and kernel is None else "heatmap")
-    if kind not in _PLOTS:
-        raise ToolkitError(f"There is no plot {kind!r:.40}. Name one of {', '.join(_PLOTS)}.")
+    if kind not in (*_PLOTS, "frontier"):
+        raise ToolkitError(f"There is no plot {kind!r:.40}. Name one of {', '.join(_PLOTS)}, frontier.")
     if record.basis == "compiled" and kind != "heatmap":
         raise ToolkitError(f'The {kind} plot needs times, and this tuning was only compiled. Try plot("heatmap").')
+    if kind == "frontier":
+        return frontier(record, **choices)
     return _PLOTS[kind](record, find_kernel(record, kernel), **choices)
 
 
@@ -192,6 +194,36 @@ def speedup(record: TuningRecord, kernel: KernelTuning) -> Any:
     axes.margins(x=0.1)
     axes.invert_yaxis()
     figures.legend(axes)
+    return figure
+
+
+def frontier(record: TuningRecord) -> Any:
+    """Each whole step that was compiled, and the result. The line joins those that nothing beats on both counts."""
+    points = [(step.peak_bytes / 1e9, step.step.median_us / 1e3, step.changes) for step in record.steps]
+    if not points:
+        raise ToolkitError("This tuning tried no pass and no setting, so it has no frontier. See .passes for why.")
+    figure, axes = figures.new_figure(f"{record.name}: time against peak memory", origin(record), (7.5, 4.8))
+    for number, (peak_gb, step_ms, changes) in enumerate(points):
+        earlier = max((other for _, _, other in points[:number] if set(other) < set(changes)), key=len, default=())
+        label = "+ " * bool(earlier) + ", ".join(name for name in changes if name not in earlier) or "default"
+        label = f"{number + 1}: " + (f"{[c for _, _, c in points].index(earlier) + 1} " if earlier else "") + label
+        colour = figures.COLOURS[number % len(figures.COLOURS)]
+        axes.scatter(peak_gb, step_ms, color=colour, label=figures.literal(short_name(label, 90)), zorder=3)
+        axes.annotate(str(number + 1), (peak_gb, step_ms), xytext=(5, 4), textcoords="offset points", fontsize=8)
+    best = sorted((x, y) for x, y, _ in points if not any(a <= x and b < y for a, b, _ in points))
+    axes.step(*zip(*best, strict=True), where="post", color=figures.GREY, linewidth=1)
+    if record.tuned and record.peak_bytes and record.clock == "wall":
+        axes.scatter(
+            record.peak_bytes / 1e9,
+            record.tuned.median_us / 1e3,
+            label="the result, with tuned kernels",
+            **_WINNER_MARK,
+        )
+    if record.memory_gb:
+        axes.axvline(record.memory_gb, color=figures.RED, linestyle="--", label="memory_gb")
+    axes.set(xlabel="peak GB", ylabel="ms a step")
+    axes.margins(0.12)
+    figures.legend(axes, columns=1)
     return figure
 
 

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
 from toolkit import clock, machine
+from toolkit._seam.tensors import stall_gpu
 from toolkit.autotune.jobs import Launchable
 from toolkit.errors import ToolkitError
 from toolkit.records.timing import Timing
@@ -62,10 +63,42 @@ class Gpu:
     def time_launches(self, launches: Sequence[clock.Work], rounds: int, before: clock.Work) -> list[Timing]:
         return self._clock.time(launches, rounds, before=before)
 
-    def time_functions(self, calls: Sequence[Callable[[], Any]], before: clock.Work) -> list[Timing]:
-        """Whole functions, for about half a second."""
+    def time_functions(self, calls: Sequence[clock.Work], before: clock.Work, duration_us: float = 5e5) -> list[Timing]:
+        """Whole functions, without the host's time."""
         host_us, total_us = zip(*(clock.probe_us(call, before=before) for call in calls), strict=True)
-        return self._clock.time(calls, clock.rounds_within(5e5, sum(total_us), 41), max(host_us), before)
+        return self._clock.time(calls, clock.rounds_within(duration_us, sum(total_us), 41), max(host_us), before)
+
+    def time_steps(self, calls: Sequence[clock.Work], before: clock.Work) -> list[Timing]:
+        """Whole functions, by the wall clock."""
+        return clock.step_time(calls, self.device, before)
+
+    def stopwatch(self, launch: clock.Work) -> Callable[[], float]:
+        """Launch. What it returns gives the launch's time in µs, once the GPU is done."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        launch()
+        end.record()
+        return lambda: 1e3 * start.elapsed_time(end)
+
+    def run_ahead(self, call: clock.Work, host_us: float) -> None:
+        """Run with the GPU held back at first, so that no launch has to wait for the host."""
+        stall_gpu(2 * host_us)
+        call()
+        torch.cuda.synchronize()
+
+    def same_numbers(self) -> AbstractContextManager[None]:
+        """After this block, the generators are as they were."""
+        return torch.random.fork_rng([self.device] * (self.device.type == "cuda"), device_type="cuda")
+
+    def allocated_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def peak_bytes(self, call: clock.Work) -> int:
+        """The most that the call has allocated at any time. It resets torch's record of the peak."""
+        before = self.allocated_bytes()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        call()
+        return torch.cuda.max_memory_allocated(self.device) - before
 
     def copy_bytes_per_us(self) -> float | None:
-        return self._clock.copy_bytes_per_us()
+        return self._clock.copy_bytes_per_us() or self._clock.copy_bytes_per_us(1 << 28)

@@ -126,6 +126,11 @@ class Timer:
 
         return self._submit(work)
 
+    def close_jobs(self) -> None:
+        """Returns once their memory is free."""
+        self.ask("close").result()
+        self.open_jobs = set()
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True

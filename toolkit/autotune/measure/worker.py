@@ -1,6 +1,7 @@
 """What a timing worker does: it holds kernels' arguments on one GPU, and answers requests about them."""
 
 import os
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +24,7 @@ class Worker:
         self.gpu = gpu
         self.runners: dict[str, TrialRunner] = {}
         self._is_borrowing = False
+        self._limit: ExitStack | None = None
 
     @classmethod
     def start(cls, index: int) -> "Worker":
@@ -66,9 +68,16 @@ class Worker:
     def copy_rate(self) -> Outcome:
         return Outcome(value=self.gpu.copy_bytes_per_us())
 
+    def limit_memory(self, size: int) -> Outcome:
+        """Until `close`. Whoever sets a limit opens no more jobs than fit in it."""
+        self._limit = self._limit or ExitStack()
+        self._limit.enter_context(memory.limited(self.gpu.device, size))
+        return Outcome()
+
     def open(self, job: Job) -> Outcome:
         """Returns the keys of the jobs that are open now: the oldest make room for a new one."""
-        needed = 8 * sum(len(buffer.content) for buffer in job.buffers) + memory.WORKER_BYTES
+        size = sum(len(buffer.content) for buffer in job.buffers)
+        needed = 3 * size if self._limit else 8 * size + memory.WORKER_BYTES
         borrows = any(buffer.live is not None for buffer in job.buffers)
         # Two jobs must not work in the same lent memory, so one that borrows has the GPU to itself.
         while self.runners and (borrows or self._is_borrowing or memory.free_bytes(self.gpu.device) < needed):
@@ -80,6 +89,9 @@ class Worker:
 
     def close(self) -> Outcome:
         self.runners.clear()
+        if self._limit:
+            self._limit.close()
+        self._limit, self._is_borrowing = None, False
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         return Outcome()

@@ -49,10 +49,20 @@ class _PendingTrial:
 
 
 class Search:
-    """Runs the trials of some tasks. All state belongs to the calling thread."""
+    """Runs the trials of some tasks. All state belongs to the calling thread.
+
+    `total_us` is the weight of all of a function's tasks, of which these may be a part.
+    """
 
     def __init__(
-        self, tasks: list[Task], workers: Workers, settings: Settings, store: Store, gpu: Target, platform: Platform
+        self,
+        tasks: list[Task],
+        workers: Workers,
+        settings: Settings,
+        store: Store,
+        gpu: Target,
+        platform: Platform,
+        total_us: float,
     ) -> None:
         self.tasks, self.workers, self.settings, self.store = tasks, workers, settings, store
         self.gpu, self.platform = gpu, platform
@@ -66,7 +76,6 @@ class Search:
         self._plans: dict[VariantSearch, str] = {}
         own_space = settings.space is not None or settings.grid is not None
         self._stops_early = settings.strategy == "model" and not (settings.trials or own_space)
-        total_us = sum(task.weight_us for task in tasks)
         for task in tasks:
             self._resume(task, task.weight_us / total_us)
 

@@ -29,12 +29,21 @@ class Move:
 
 
 class Drift:
-    """The default compilation's results. `run` gives them, and `run_nudged` does with inputs moved by one rounding."""
+    """The default compilation's results. `run` gives them, and `run_nudged` does with inputs moved by one rounding.
 
-    def __init__(self, run: Callable[[], Labelled], run_nudged: Callable[[], Labelled]) -> None:
-        self._expected = {label: memory.stash(result) for label, result in run().items()}
+    `run_again` shows how far they move in any case, if that is more than another `run` does.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[], Labelled],
+        run_nudged: Callable[[], Labelled],
+        run_again: Callable[[], Labelled] | None = None,
+        on_host: bool = False,
+    ) -> None:
+        self._expected = {label: memory.stash(result, on_host) for label, result in run().items()}
         # A function that is not repeatable, such as one that draws from Python's `random`, differs from itself.
-        self._noise = self._differences(run())
+        self._noise = self._differences((run_again or run)())
         self._run_nudged = run_nudged
 
     def judge(self, results: Labelled) -> Move:
@@ -75,14 +84,16 @@ class Build(Protocol):
 Time = Callable[[Sequence[tuple[Build, TuningRecord | None]]], list[Timing]]
 
 
-def compare(record: TuningRecord, rival: Build, builds: Sequence[Build], time: Time) -> tuple[TuningRecord, Build]:
-    """The record with the fastest build's code shape and times, and that build. `rival` is the default compilation.
+def compare(
+    record: TuningRecord, rival: Build, builds: Sequence[Build], time: Time, on_host: bool = False
+) -> tuple[TuningRecord, Build]:
+    """The record with the fastest build's code shape and times, and that build. `rival` has Inductor's own kernels.
 
     Winners that have not passed the check of the whole function are dropped, whatever stopped it.
     """
     passed: list[Build] = []
     try:
-        drift = Drift(lambda: rival.run(None), lambda: rival.run(None, nudged=True))
+        drift = Drift(lambda: rival.run(None), lambda: rival.run(None, nudged=True), on_host=on_host)
         for build in builds:
             move = drift.judge(build.run(record))
             passed += [build] if move.allowed else []

@@ -19,29 +19,30 @@ from toolkit.kernels.limits import OPTIONS
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning
 
 MOST_REWRITTEN = 12
+NO_KERNELS = (
+    "This function launches no Triton kernel that can be tuned: its work is all in library calls or outside "
+    "the compiled graph. tk.inspect shows where. options={'max_autotune': True} lets matmuls become templates."
+)
 
 
 def make_tasks(
     launched: list[LaunchedKernel], settings: Settings, axes: Axes, chosen: Mapping[str, KernelChoice]
 ) -> list[Task]:
-    """Rewrites are searched for the kernels that move most bytes. Variants that the user has `chosen` always are."""
-    if not launched:
-        raise ToolkitError(
-            "This function launches no Triton kernel that can be tuned: its work is all in library calls or outside "
-            "the compiled graph. tk.inspect shows where. options={'max_autotune': True} lets matmuls become templates."
-        )
+    """Rewrites are searched for the kernels with most at stake. Variants that the user has `chosen` always are.
+
+    A job has no buffers yet.
+    """
     known = {*OPTIONS, *(name for one in launched for name in one.kernel.limits.proposed[0])}
     if unknown := axes.keys() - known:
         raise ToolkitError(
             f"No kernel of this function has {min(unknown)!r}. space= can set {', '.join(sorted(known))}."
         )
-    heaviest = sorted(launched, key=lambda one: -one.launches * one.bytes_moved)[:MOST_REWRITTEN]
-    least_bytes = heaviest[0].launches * heaviest[0].bytes_moved / 50
+    heaviest = sorted(launched, key=lambda one: -one.weight)[:MOST_REWRITTEN]
     counts: Counter[str] = Counter()
     tasks = []
     for one in launched:
         kernel, variants = one.kernel, {}
-        if settings.variants and one in heaviest and one.launches * one.bytes_moved >= least_bytes:
+        if settings.variants and one in heaviest and one.weight >= heaviest[0].weight / 50:
             variants = {v.names: v for v in rewrites.variants(kernel.text, kernel.name, bool(settings.approximate))}
         if (choice := chosen.get(kernel.key)) and isinstance(choice.change, Rewrites):
             variants[choice.change.names] = rewrites.rebuild(kernel.text, kernel.name, choice.change.names)
@@ -98,12 +99,13 @@ def _task(
         source=kernel.listing,
     )
     task = Task(about, searches, None, digest(launched.args, settings.tolerance), trusted=True, favoured=favoured)
-    if launched.buffers:
+    task.stake_us = launched.stake_us
+    if settings.target is None:
         task.reference = Launchable(kernel, default)
         task.job = Job(
             kernel.key,
             launched.args,
-            launched.buffers,
+            (),
             kernel.scratch,
             tolerance=settings.tolerance,
             timeout_s=settings.timeout_s,

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import torch
 
-from toolkit import memory
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.inductor.backend import Wrapper
 from toolkit._seam.tensors import tensors_in
@@ -24,15 +23,23 @@ from toolkit.records.tuning import Config
 
 @dataclass(eq=False)
 class LaunchedKernel:
-    """A kernel as its first launch showed it. `args` has Views for tensors; with no GPU there are no `buffers`."""
+    """A kernel as its first launch showed it. `args` has Views for tensors, in buffers of `size` bytes in all.
+
+    `stake_us` is the time that a step spends in it beyond that of moving its bytes, where that was measured.
+    """
 
     kernel: GeneratedKernel
     direction: Literal["forward", "backward"]
     args: tuple[Any, ...]
-    buffers: tuple[jobs.Buffer, ...]
+    size: int
     default: Config
     code_shape: str
     launches: int = 0
+    stake_us: float | None = None
+
+    @property
+    def weight(self) -> float:
+        return self.launches * self.bytes_moved if self.stake_us is None else self.stake_us
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -54,25 +61,20 @@ class LaunchedKernel:
 
 
 class LaunchRecorder(Observer):
-    """Counts the launches of one compilation by kernel key, and adds the kernels that are new to `known`.
+    """Counts the launches of one compilation by kernel key, and lists in `known` the kernels that can be tuned.
 
-    With a `device` and a `state`, each new kernel's arguments are copied, and each graph's inputs are kept.
+    With a `state`, each graph's inputs are kept.
     """
 
-    def __init__(
-        self,
-        known: dict[str, LaunchedKernel],
-        code_shape: str,
-        device: torch.device | None = None,
-        state: SavedState | None = None,
-    ) -> None:
-        self.known, self.code_shape, self.device, self.state = known, code_shape, device, state
+    def __init__(self, code_shape: str, device: torch.device | None = None, state: SavedState | None = None) -> None:
+        self.code_shape, self.device, self.state = code_shape, device, state
+        self.known: dict[str, LaunchedKernel] = {}
         self.launches: Counter[str] = Counter()
         self.notes: list[str] = []
 
     def on_inputs(self, inputs: Sequence[Any]) -> None:
         if self.state:
-            self.state.keep(inputs)
+            self.state.keep(each for each in inputs if getattr(each, "grad_fn", None) is None)  # no activations
 
     def on_wrapper(self, wrapper: Wrapper) -> None:
         direction = "backward" if wrapper.is_backward else "forward"
@@ -82,28 +84,21 @@ class LaunchRecorder(Observer):
 
     def _launch(self, kernel: GeneratedKernel, autotuner: Any, direction: Any, *args: Any, **kwargs: Any) -> object:
         self.launches[kernel.key] += 1
-        if kernel.key in self.known or self.launches[kernel.key] > 1:
+        if self.launches[kernel.key] > 1:
             return autotuner.run(*args, **kwargs)
         if kwargs.keys() != {"stream"} or not all(map(self._can_be_copied, args)):
             self.notes.append(f"{kernel.name} is not tuned: it takes a TMA descriptor or memory of the host.")
             return autotuner.run(*args, **kwargs)
         values, _ = kernel.bind(kernel.limits.proposed[0], args)
         names = iter([name for name, value in values.items() if isinstance(value, torch.Tensor)])
-        views, buffers = jobs.describe([(next(names) if tensors_in(arg) else "", arg) for arg in args], self._copy)
+        views, buffers = jobs.describe([(next(names) if tensors_in(arg) else "", arg) for arg in args], jobs.Buffer)
         result = autotuner.run(*args, **kwargs)
         default = autotuners.launched_config(autotuner)
-        buffers = buffers if self.state else ()
-        self.known[kernel.key] = LaunchedKernel(kernel, direction, views, buffers, default, self.code_shape)
+        size = sum(len(buffer.content) for buffer in buffers)
+        self.known[kernel.key] = LaunchedKernel(kernel, direction, views, size, default, self.code_shape)
         return result
 
     def _can_be_copied(self, arg: Any) -> bool:
         if isinstance(arg, torch.Tensor):
             return self.device is None or arg.device.type == self.device.type
         return isinstance(arg, (int, float, str, type(None)))
-
-    def _copy(self, live: torch.Tensor) -> jobs.Buffer:
-        if self.state is None:
-            return jobs.Buffer(None)
-        if (saved := self.state.saved(live)) is None:
-            return jobs.Buffer(memory.stash(live))
-        return jobs.Buffer(saved if memory.same_bytes(live, saved) else memory.stash(live), live)

@@ -66,6 +66,7 @@ class Task:
     started: int = 0
     tried_beyond: set[tuple[str, str]] = field(default_factory=set)  # configs outside a variant's space
     abandoned: bool = False
+    stake_us: float | None = None  # what a step loses in this kernel, where that was measured
 
     def put(self, trial: Trial) -> None:
         self.trials[trial.variant, identity(trial.config)] = trial
@@ -90,7 +91,9 @@ class Task:
 
     @property
     def weight_us(self) -> float:
-        """The time that a call spends in this kernel: measured once its default has run, and until then a guess."""
+        """Its stake, or else the time that a call spends in it: a guess until its default has run."""
+        if self.stake_us is not None:
+            return self.stake_us
         measured = self.default_trial.median_us if self.default_trial else None
         return max(self.about.launches, 1) * (measured or 2 + self.about.bytes_moved / 2e6)
 

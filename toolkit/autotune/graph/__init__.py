@@ -1,0 +1,1 @@
+"""Tuning a step's graph: which passes and settings to compile it with."""
