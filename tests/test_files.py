@@ -73,7 +73,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
         (lambda text: text[:-200], "damaged or not a toolkit file"),
         (lambda text: "[" * 100_000, "damaged or not a toolkit file"),
         (lambda text: '{"cells": []}', "not a toolkit file"),
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"version":1', '"version":99'), "version 99.*Upgrade"),
         (lambda text: text.replace('"kind":"tuning"', '"kind":"spell"'), "'spell'"),
         (lambda text: text.replace('"status":"ok"', '"status":"fine"'), r"trials\[0\].status"),
         (lambda text: text.replace('"median_us":1', '"median_us":-1'), "positive"),

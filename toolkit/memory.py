@@ -14,6 +14,7 @@ _HOST_CHUNK_BYTES = 32 << 20
 _PIECE_ELEMENTS = 1 << 22  # bounds the temporaries of a comparison at about 100 MB
 # By item size, the type through which a value's bits are read.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_limits: list[int] = []
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,9 +43,11 @@ def piece_pairs(got: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[tor
 
 def free_bytes(device: torch.device) -> int:
     """What another process could allocate on the GPU. Under `limited`, no more than this one still may."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_allocated(device)
-    return min(free, int(allowed) + WORKER_BYTES // 2)  # callers leave room for a context, which no limit counts
+    free = torch.cuda.mem_get_info(device)[0]
+    if not _limits:
+        return free
+    # Callers leave room for a context, which no limit counts.
+    return min(free, min(_limits) - torch.cuda.memory_allocated(device) + WORKER_BYTES // 2)
 
 
 @contextmanager
@@ -55,10 +58,12 @@ def limited(device: torch.device, size: int | None) -> Iterator[None]:
         return
     before = torch.cuda.get_per_process_memory_fraction(device)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(before, size / torch.cuda.mem_get_info(device)[1]), device)
+    torch.cuda.set_per_process_memory_fraction(min(before, max(size, 0) / torch.cuda.mem_get_info(device)[1]), device)
+    _limits.append(size)
     try:
         yield
     finally:
+        _limits.pop()
         torch.cuda.set_per_process_memory_fraction(before, device)
 
 

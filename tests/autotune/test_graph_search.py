@@ -12,7 +12,7 @@ from toolkit import passes
 from toolkit._seam.profiling import OpHook
 from toolkit.autotune.builds import FunctionBuilder
 from toolkit.autotune.graph import accuracy
-from toolkit.autotune.graph.search import Failure, GraphSearch, Measured
+from toolkit.autotune.graph.search import GraphSearch, Measured, StepFailure
 from toolkit.autotune.graph.steps import StepTuner
 from toolkit.autotune.graph.survey import Survey
 from toolkit.autotune.measure.gpu import Gpu
@@ -201,9 +201,9 @@ class Table:
         self.left -= 1
         self.compiled.append(changes)
         if any(self.effects.get(name, 0) is None for name in changes):
-            return Failure("inaccurate", "a result moved")
+            return StepFailure("inaccurate", "a result moved")
         if self.trial(changes).peak_bytes > 1e9 * self.gpu_gb:
-            return Failure("too large", "the GPU ran out of memory")
+            return StepFailure("too large", "the GPU ran out of memory")
         return Measured(self.trial(changes), None if rival is None else self.trial(rival), {}, 5 * 10**9)
 
     def has_time(self):
@@ -296,7 +296,7 @@ def test_a_model_is_tuned_in_batches_and_only_where_time_is_lost(monkeypatch):
 
     record = with_emulated_gpu(EmulatedGpu("bias_gelu"), work)
     assert record.clock == "wall" and record.speedup >= 1
-    assert all(kernel.winner for kernel in record.kernels ) and len(record.kernels) > 1
+    assert all(kernel.winner for kernel in record.kernels) and len(record.kernels) > 1
 
 
 @pytest.mark.parametrize(

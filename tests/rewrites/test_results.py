@@ -85,6 +85,9 @@ CASES = {
     "cross_entropy": Case(cross_entropy, (logits(1031, BF16), LABELS), "block_max peel_rows", options=LOOPED),
     "softmax_aligned": Case(softmax, (logits(512, F16),), "one_pass quick_exp", "peel_rows row_pieces", LOOPED),
     "softmax_float32": Case(softmax, (logits(323, F32),), "one_pass row_pieces peel_rows", "quick_exp", LOOPED),
+    "softmax_under_pdl": Case(
+        softmax, (logits(323, BF16),), "one_pass peel_rows", options=LOOPED | {"triton.enable_pdl": True}
+    ),
     "softmax_short": Case(softmax, (logits(100, BF16),), "row_pieces row_reciprocal"),
     "softmax_past_a_power": Case(softmax, (logits(129, F16),), "peel_rows row_pieces"),
     "softmax_of_a_slice": Case(lambda x: x[:, 3:-2].log_softmax(-1), (logits(206, BF16),), "peel_rows"),

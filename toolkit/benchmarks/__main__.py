@@ -28,6 +28,7 @@ SECTIONS = (
     "carry_over",
     "approximate",
     "steps",
+    "whole_steps",
     "profiles",
     "estimates",
     "efficiencies",
@@ -38,6 +39,7 @@ SECTIONS = (
     "emulation",
     "families",
     "planted_faults",
+    "false_alarms",
 )
 
 

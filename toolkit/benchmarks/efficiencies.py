@@ -1,5 +1,7 @@
 """Microbenchmarks for the shares of a GPU's rates that `records/roofline.py` assumes, a case for each of its rows."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import toolkit as tk
 from toolkit.benchmarks.workloads import WORKLOADS
 from toolkit.records.benchmark import Figures
-from toolkit.records.roofline import LAUNCH_US
+from toolkit.records.roofline import LAUNCH_US, Rates
+from toolkit.records.work import Work
 
 NEEDS_GPU = True
 _LEAST_US = 20  # a shorter call says more about its launch than about its efficiency
@@ -77,24 +80,30 @@ PROGRAMS: dict[tuple[str, str], Callable[[str], _Programs]] = {
 
 
 def _fit(kind: str, form: str) -> Figures:
-    """Each share is the median over the calls that its rate limits. Library calls run eagerly, and so unpadded."""
-    shares: dict[str, list[float]] = {}
+    """The two shares with the least squared error in the logarithm. Library calls run eagerly, and so unpadded."""
+    calls: list[tuple[Rates, Work, float]] = []
     generated = kind in ("pointwise", "reduction", "scatter")
     for fn, args in PROGRAMS[kind, form]("cuda"):
         backward = kind not in ("pointwise", "reduction")
         p = tk.profile(fn, *args, backward=backward, compile=generated).record
-        for call in p.calls:
-            if (call.work.kind, call.work.form) == (kind, form) and call.time_us >= _LEAST_US:
-                times = {
-                    "copy_share": call.work.bytes / p.rates.bytes_per_us,
-                    "matmul_share": p.rates.arithmetic_us(call.work),
-                }
-                limit = max(times, key=times.__getitem__)
-                shares.setdefault(limit, []).append(times[limit] / (call.time_us - LAUNCH_US))
-                shares.setdefault("estimate_over_measured_x", []).append(p.rates.estimate_us(call.work) / call.time_us)
-    if not shares:
+        own = [call for call in p.calls if (call.work.kind, call.work.form) == (kind, form)]
+        calls += [(p.rates, call.work, call.time_us) for call in own if call.time_us >= _LEAST_US]
+    if not calls:
         raise AssertionError(f"no call was a {kind} of the form {form!r}")
-    return {name: statistics.median(values) for name, values in shares.items()}
+    terms = [(work.bytes / rates.bytes_per_us, rates.arithmetic_us(work), time_us) for rates, work, time_us in calls]
+
+    def error(shares: tuple[float, ...]) -> float:
+        estimates = ((LAUNCH_US + math.hypot(a / shares[0], b / shares[1]), time_us) for a, b, time_us in terms)
+        return math.sqrt(statistics.fmean(math.log(estimate / time_us) ** 2 for estimate, time_us in estimates))
+
+    best = min(itertools.product([n / 100 for n in range(100, 1, -1)], repeat=2), key=error)
+    return {
+        "calls": len(calls),
+        "copy_share": best[0],
+        "matmul_share": best[1],
+        "spread_percent": 100 * math.expm1(error(best)),
+        "estimate_over_measured_x": statistics.median(rates.estimate_us(work) / us for rates, work, us in calls),
+    }
 
 
 CASES = {"_".join(" ".join(key).split()): partial(_fit, *key) for key in PROGRAMS}

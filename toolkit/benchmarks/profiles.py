@@ -1,6 +1,8 @@
-"""`tk.profile` on the zoo, on a GPU, beside what a plain `torch.compile` of each model measures."""
+"""`tk.profile` on the zoo, on a GPU, beside what a plain `torch.compile` of each model measures.
 
-import fcntl
+Each profile is saved in the cache folder, under `benchmarks`.
+"""
+
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 
 import toolkit as tk
+from toolkit.benchmarks.turns import Turns
 from toolkit.benchmarks.zoo import ZOO
 from toolkit.patching import Patches
 from toolkit.paths import cache_dir
@@ -20,8 +23,8 @@ NEEDS_GPU = True
 SIDE_BY_SIDE = True
 
 
-def _unprofiled(step: Callable[[], None]) -> Figures:
-    """With none of the toolkit's code."""
+def _plain_step_ms(step: Callable[[], None]) -> float:
+    """With none of the toolkit's code, and before any profiler has run, since that leaves launches slower."""
     times = []
     for _ in range(9):
         torch.cuda.synchronize()
@@ -30,24 +33,25 @@ def _unprofiled(step: Callable[[], None]) -> Figures:
             step()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start) / 3)
+    return statistics.median(times)
+
+
+def _plain_gpu(step: Callable[[], None]) -> Figures:
     torch.cuda.reset_peak_memory_stats()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(3):
             step()
         torch.cuda.synchronize()
     return {
-        "plain_step_ms": statistics.median(times),
         "plain_gpu_ms": sum(event.device_time_total for event in profiler.key_averages()) / 3e3,
         "plain_peak_gb": torch.cuda.max_memory_allocated() / 1e9,
     }
 
 
 def _profile(name: str) -> Figures:
-    """Processes compile side by side under a shared lock, and each then times under an exclusive one."""
-    with open(cache_dir("benchmarks") / "gpu.lock", "w") as lock, Patches() as patches:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+    with Turns() as turns, Patches() as patches:
         model, args, backward = ZOO[name]()
-        compiled, compiled_at = torch.compile(model), []
+        compiled, compiled_at, plain = torch.compile(model), [], dict[str, Any]()
 
         def step() -> None:
             output = compiled(*args)
@@ -58,14 +62,16 @@ def _profile(name: str) -> Figures:
         @patches.around(measuring, "steady_trace")
         def take_turn(original: Any, *step_and_tracer: Any) -> None:
             original(*step_and_tracer)
-            torch.cuda.empty_cache()
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            turns.have_the_gpu_alone()
+            with step_and_tracer[1].untraced():
+                plain["plain_step_ms"] = _plain_step_ms(step)
             compiled_at.append(time.perf_counter())
 
         step()
         p = tk.profile(model, *args, backward=backward)
         profile_s = time.perf_counter() - compiled_at[0]
-        plain = _unprofiled(step)
+        plain |= _plain_gpu(step)
+        p.save(cache_dir("benchmarks") / f"{name}_profile.json")
     rows = p.table().query("kind != 'wait'")
     placed_us = sum(call.time_us for call in p.calls if call.site.module and call.site.place)
     return {

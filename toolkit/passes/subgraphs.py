@@ -21,7 +21,7 @@ from toolkit.lowering.spellings import Spelling
 from toolkit.passes.checking import constants_of
 from toolkit.passes.reading import value
 
-_WIDER = 4  # how many calls upstream `Subgraph.wider` starts
+_WIDER = 4  # how many calls upstream `ReplacedSubgraph.wider` starts
 
 
 class TensorSpec(NamedTuple):
@@ -45,7 +45,7 @@ class Modes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class CallList:
     """Calls of a graph, in order. `fixed` has the numbers and the attributes that they read."""
 
     inputs: tuple[Node, ...]
@@ -76,15 +76,15 @@ class Program:
         return repr(map_arg((calls, self.outputs), names.get))
 
 
-class Source(NamedTuple):
+class InputSource(NamedTuple):
     """How a subgraph's inputs come about: `program` computes them from these tensors, which have a graph's names."""
 
     leaves: tuple[tuple[str, TensorSpec], ...]
-    program: Program
+    program: CallList
 
 
 @dataclass
-class Subgraph:
+class ReplacedSubgraph:
     """One place that a pass changed. `count` places in the step are like it.
 
     `source` computes the masks and indices among its inputs as the graph does, and takes floats as they come. `wider`
@@ -92,11 +92,11 @@ class Subgraph:
     type that the original has, and `size` the bytes of all its values.
     """
 
-    before: Program
-    after: Program
+    before: CallList
+    after: CallList
     inputs: tuple[TensorSpec, ...]
-    source: Source
-    wider: Source
+    source: InputSource
+    wider: InputSource
     narrowest: torch.dtype
     size: int
     count: int = 1
@@ -106,7 +106,7 @@ class Subgraph:
         return self.before.text, self.after.text, self.inputs
 
 
-class Change:
+class GraphChange:
     """A graph, and a copy of it that a pass has changed. `copies` has the node that each one was copied to."""
 
     def __init__(self, graph: Graph, changed: Graph, copies: Mapping[Node, Node], is_aten: bool) -> None:
@@ -140,7 +140,7 @@ class Change:
             if isinstance(value(old), Tensor) and new.users:
                 self._replaced[old] = new
 
-    def subgraphs(self) -> list[Subgraph]:
+    def subgraphs(self) -> list[ReplacedSubgraph]:
         """Results that share some of the new arithmetic are one subgraph."""
         groups: list[tuple[list[Node], set[Node]]] = []
         for old in sorted(self._replaced):
@@ -168,7 +168,7 @@ class Change:
 
         return _upstream(own, is_inside)
 
-    def _subgraph(self, olds: list[Node]) -> Subgraph:
+    def _subgraph(self, olds: list[Node]) -> ReplacedSubgraph:
         (old_calls, old_inputs), (new_calls, new_inputs) = self._old_side(olds), self._new_side(olds)
         counterparts = {new: old for old, new in self._replaced.items()} | self._originals
         read = {counterparts[node]: node for node in new_inputs}
@@ -177,7 +177,7 @@ class Change:
         after = self._program([read.get(n, n) for n in inputs], new_calls, [self._replaced[old] for old in olds])
         values = tensors_in([value(node) for node in (*inputs, *old_calls)])
         floats = [tensor.dtype for tensor in values if _is_float(tensor)]
-        return Subgraph(
+        return ReplacedSubgraph(
             before,
             after,
             tuple(TensorSpec.of(value(node)) for node in inputs),
@@ -187,7 +187,7 @@ class Change:
             sum(math.prod(map(hint, tensor.shape)) * tensor.itemsize for tensor in values),
         )
 
-    def _source(self, inputs: list[Node], depth: int) -> Source:
+    def _source(self, inputs: list[Node], depth: int) -> InputSource:
         near, edge = set[Node](), set(inputs)
         for _ in range(depth):
             near |= edge
@@ -205,13 +205,13 @@ class Change:
                 break
             ends |= more
         specs = tuple((leaf.name, TensorSpec.of(value(leaf))) for leaf in sorted(leaves))
-        return Source(specs, self._program(sorted(leaves), calls, inputs))
+        return InputSource(specs, self._program(sorted(leaves), calls, inputs))
 
-    def _program(self, inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> Program:
+    def _program(self, inputs: Sequence[Node], nodes: Iterable[Node], outputs: Sequence[Node]) -> CallList:
         calls = tuple((node, Spelling.of(node), self._modes[node]) for node in sorted(nodes))
         read = {each for _, call, _ in calls for each in call.nodes}
         fixed = {node: _fixed_value(node) for node in read if _is_fixed(node)}
-        return Program(tuple(inputs), calls, tuple(outputs), fixed)
+        return CallList(tuple(inputs), calls, tuple(outputs), fixed)
 
 
 def _upstream(ends: Iterable[Node], is_inside: Callable[[Node], bool]) -> tuple[set[Node], set[Node]]:

@@ -15,7 +15,7 @@ from toolkit import memory
 from toolkit._seam.profiling import OpHook, without_modes
 from toolkit.numerics import closeness
 from toolkit.numerics.distances import relative_difference
-from toolkit.passes.subgraphs import Source, Subgraph, TensorSpec
+from toolkit.passes.subgraphs import InputSource, ReplacedSubgraph, TensorSpec
 
 Form = Callable[..., Sequence[Tensor]]
 RealInput = Callable[[str, TensorSpec], Tensor | None]
@@ -31,7 +31,7 @@ _RATES: dict[Any, tuple[int, str]] = {
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class SubgraphErrors:
     """The largest relative errors after and before the pass. Against the original itself, the latter is None."""
 
     error: float
@@ -40,7 +40,7 @@ class Accuracy:
     passed: bool
 
 
-def inputs_of(subgraph: Subgraph, source: Source, real: RealInput, positive: bool = False) -> list[Tensor]:
+def inputs_of(subgraph: ReplacedSubgraph, source: InputSource, real: RealInput, positive: bool = False) -> list[Tensor]:
     """Weights and the graph's own inputs are real. Other floats are random, and the same each time."""
     leaves = []
     for place, (name, spec) in enumerate(source.leaves):
@@ -75,7 +75,7 @@ def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
     return values.detach().requires_grad_(spec.requires_grad)
 
 
-class Step:
+class ForwardAndBackward:
     """A form of a subgraph, forward and backward. Gradients start from the same random values in every form."""
 
     def __init__(self, form: Form, inputs: Sequence[Tensor], dtypes: Sequence[torch.dtype] = ()) -> None:
@@ -111,15 +111,15 @@ class _NoDropout(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _gpus(subgraph: Subgraph) -> list[torch.device]:
+def _gpus(subgraph: ReplacedSubgraph) -> list[torch.device]:
     return list({spec.device for spec in subgraph.inputs if spec.device.type == "cuda"})
 
 
-def _same_numbers(subgraph: Subgraph) -> Any:
+def _same_numbers(subgraph: ReplacedSubgraph) -> Any:
     return torch.random.fork_rng(_gpus(subgraph), device_type="cuda")
 
 
-def check(subgraph: Subgraph, compiled: Sequence[Form] | None, real: RealInput, slack: float) -> Accuracy:
+def check(subgraph: ReplacedSubgraph, compiled: Sequence[Form] | None, real: RealInput, slack: float) -> SubgraphErrors:
     """`compiled` are the subgraph before and after. Where they draw random numbers, or are None, both run eagerly."""
     verdict = _check(subgraph, compiled, partial(inputs_of, subgraph, subgraph.source, real), slack)
     if not verdict.passed and len(subgraph.wider.program.calls) > len(subgraph.source.program.calls):
@@ -129,14 +129,14 @@ def check(subgraph: Subgraph, compiled: Sequence[Form] | None, real: RealInput, 
 
 
 def _check(
-    subgraph: Subgraph, compiled: Sequence[Form] | None, make_inputs: Callable[..., list[Tensor]], slack: float
-) -> Accuracy:
+    subgraph: ReplacedSubgraph, compiled: Sequence[Form] | None, make_inputs: Callable[..., list[Tensor]], slack: float
+) -> SubgraphErrors:
     def results(form: Form, mode: Any = None, dtypes: Sequence[torch.dtype] = (), wide: Any = None) -> list[Any]:
         given = inputs if wide is None else [_widened(tensor, wide) for tensor in inputs]
         # A form may write to an input, and the larger ones are the user's own weights.
         given = [tensor if tensor.requires_grad else tensor.clone() for tensor in given]
         with _same_numbers(subgraph), mode or contextlib.nullcontext(), _NoDropout():
-            found = Step(form, given, dtypes)()
+            found = ForwardAndBackward(form, given, dtypes)()
         return found if wide else [t if t is None else memory.stash(t, t.nbytes > _LARGE_BYTES) for t in found]
 
     inputs, distance = make_inputs(), partial(_distance, next(iter(_gpus(subgraph)), None))
@@ -158,9 +158,13 @@ def _check(
         passed = all(error <= 8 * own for error, own in pairs if own >= _NOISE)
         pairs = [(error, own) for error, own in pairs if own < _NOISE or not passed]
         passed &= all(error <= closeness.allowed_for_pass(subgraph.narrowest, own, slack) for error, own in pairs)
-        return Accuracy(max(e for e, _ in pairs), max(o for _, o in pairs), str(wide).removeprefix("torch."), passed)
+        return SubgraphErrors(
+            max(e for e, _ in pairs), max(o for _, o in pairs), str(wide).removeprefix("torch."), passed
+        )
     error = max(map(distance, after, before), default=0.0)
-    return Accuracy(error, None, "the original", error <= 2 * closeness.allowed_for_pass(subgraph.narrowest, 0, slack))
+    return SubgraphErrors(
+        error, None, "the original", error <= 2 * closeness.allowed_for_pass(subgraph.narrowest, 0, slack)
+    )
 
 
 def _is_repeatable(forms: Sequence[Form], inputs: Sequence[Tensor]) -> bool:

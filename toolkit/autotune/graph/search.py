@@ -30,13 +30,13 @@ class Measured:
     activation_bytes: int = 0
 
 
-class Failure(NamedTuple):
+class StepFailure(NamedTuple):
     status: ChangeStatus
     reason: str
 
 
 class Steps(Protocol):
-    def measure(self, changes: Changes, rival: Changes | None) -> Measured | Failure:
+    def measure(self, changes: Changes, rival: Changes | None) -> Measured | StepFailure:
         """Compile the step with these changes, check it, and time it in turns with one that was measured before."""
 
     def has_time(self) -> bool:
@@ -57,7 +57,7 @@ class GraphSearch:
         self, steps: Steps, default: Measured | None, rows: Sequence[ChangeTrial], limit_bytes: float, host_counts: bool
     ) -> None:
         self._steps, self._limit, self._host_counts = steps, limit_bytes, host_counts
-        self._failures: dict[Changes, Failure] = {} if default else {(): Failure("too large", "")}
+        self._failures: dict[Changes, StepFailure] = {} if default else {(): StepFailure("too large", "")}
         self.rows = {row.name: row for row in rows}
         self.measured, self.best = [default] if default else [], default
 
@@ -124,15 +124,15 @@ class GraphSearch:
             if name not in changes and self._steps.has_time():
                 self._try((*changes, name), force=self.best is None)
 
-    def _fits(self, step: Measured | Failure | None) -> bool:
+    def _fits(self, step: Measured | StepFailure | None) -> bool:
         return isinstance(step, Measured) and step.trial.peak_bytes <= self._limit
 
-    def _try(self, changes: Changes, force: bool = False) -> Measured | Failure:
+    def _try(self, changes: Changes, force: bool = False) -> Measured | StepFailure:
         """The step becomes the best if it is faster and does not stop it from fitting, or with `force` if it runs."""
         base = self.best.trial.changes if self.best else None
         step = self._steps.measure(changes, base)
         new = [name for name in changes if name not in (base or ())]
-        if isinstance(step, Failure):
+        if isinstance(step, StepFailure):
             self._failures[changes] = step
             if len(new) == 1:
                 self._update(new[0], status=step.status, reason=step.reason)
@@ -212,8 +212,8 @@ class GraphSearch:
             share = lower
 
 
-def _is_too_large(step: Measured | Failure) -> bool:
-    return isinstance(step, Failure) and step.status == "too large"
+def _is_too_large(step: Measured | StepFailure) -> bool:
+    return isinstance(step, StepFailure) and step.status == "too large"
 
 
 def _too_large(limit_bytes: float, lowest: StepTrial | None) -> str:

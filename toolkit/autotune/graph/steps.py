@@ -13,7 +13,7 @@ import torch
 from toolkit import memory
 from toolkit.autotune.builds import FunctionBuild, FunctionBuilder
 from toolkit.autotune.graph import options, subgraph_trials
-from toolkit.autotune.graph.search import Changes, Failure, GraphSearch, Measured, is_faster
+from toolkit.autotune.graph.search import Changes, GraphSearch, Measured, StepFailure, is_faster
 from toolkit.autotune.graph.subgraph_trials import first_line
 from toolkit.autotune.graph.survey import Survey
 from toolkit.autotune.select.final_comparison import Drift
@@ -82,9 +82,9 @@ class StepTuner:
         self.changes = tuple(map(subgraph_trials.untried, survey.candidates.values()))
         if isinstance(default, FunctionBuild) and not (matched or self.is_model or self._settings.memory_gb):
             return default
-        if isinstance(default, Failure) and default.status != "too large":
+        if isinstance(default, StepFailure) and default.status != "too large":
             raise ToolkitError(f"The function failed: {default.reason}.")
-        first = None if isinstance(default, Failure) else self._timed((), None)
+        first = None if isinstance(default, StepFailure) else self._timed((), None)
         search = GraphSearch(self, first, self.changes, self._limit, not self._allows_graphs)
         try:
             with memory.limited(self._builder.gpu.device, self.room_bytes):
@@ -109,23 +109,23 @@ class StepTuner:
     def has_time(self) -> bool:
         return time.monotonic() + self._compile_s < self._deadline
 
-    def measure(self, changes: Changes, rival: Changes | None) -> Measured | Failure:
-        def work() -> Measured | Failure:
+    def measure(self, changes: Changes, rival: Changes | None) -> Measured | StepFailure:
+        def work() -> Measured | StepFailure:
             build = self._build(changes)
             if failed := [
                 each.problems[0]
                 for each in build.compiled.pass_report.outcomes
                 if each.problems and each.name in changes
             ]:
-                return Failure("failed", failed[0])
+                return StepFailure("failed", failed[0])
             if len(self._builds) > 1 and not (move := self._drift.judge(build.run(None))).allowed:
-                return Failure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
+                return StepFailure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
             return self._timed(changes, rival)
 
         began = time.monotonic()
         step = self._guarded(work)
         self._compile_s = time.monotonic() - began
-        if isinstance(step, Failure):
+        if isinstance(step, StepFailure):
             self._builds.pop(changes, None)
         return step
 
@@ -136,10 +136,10 @@ class StepTuner:
         try:
             return work()
         except torch.OutOfMemoryError:
-            failure = Failure("too large", "the GPU ran out of memory")
+            failure = StepFailure("too large", "the GPU ran out of memory")
         except Exception as error:
             is_full = "out of memory" in str(error)  # Dynamo wraps what is raised while it compiles
-            failure = Failure("too large" if is_full else "failed", first_line(error))
+            failure = StepFailure("too large" if is_full else "failed", first_line(error))
         gc.collect()
         torch.cuda.empty_cache()
         return failure
@@ -253,7 +253,7 @@ class StepTuner:
             peak = builder.peak_bytes(calls[0], times=2)
             timings = builder.wall_time(calls)
             if not (move := drift.judge(winner.results_of(calls[0]))).allowed:
-                return Failure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
+                return StepFailure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
             return peak, timings
 
         try:
@@ -263,7 +263,7 @@ class StepTuner:
                 each.clear()
             gc.collect()
             torch.cuda.empty_cache()
-        if isinstance(found, Failure):
+        if isinstance(found, StepFailure):
             status, reason = found
             if self._has_own_graphs:
                 return replace(record, notes=(*record.notes, f"The step was timed without its CUDA graphs: {reason}."))

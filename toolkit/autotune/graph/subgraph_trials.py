@@ -9,10 +9,10 @@ import torch
 
 from toolkit._seam.inductor import trials
 from toolkit.autotune.graph import accuracy
-from toolkit.autotune.graph.accuracy import Accuracy, Form
-from toolkit.autotune.graph.survey import Candidate, Survey
+from toolkit.autotune.graph.accuracy import Form, SubgraphErrors
+from toolkit.autotune.graph.survey import PassMatches, Survey
 from toolkit.autotune.measure.gpu import Gpu
-from toolkit.passes.subgraphs import Subgraph
+from toolkit.passes.subgraphs import ReplacedSubgraph
 from toolkit.records.tuning import ChangeTrial
 
 _TIMING_US = 3e4
@@ -22,15 +22,15 @@ _TIMING_US = 3e4
 class _Trial:
     """`forms` are the compiled subgraph before and after the pass. The pairs of figures are in that order too."""
 
-    subgraph: Subgraph
+    subgraph: ReplacedSubgraph
     forms: Sequence[Form] | None = None
     times_us: Sequence[float] = ()
     peaks: Sequence[int] = ()
-    accuracy: Accuracy | None = None
+    accuracy: SubgraphErrors | None = None
     problem: str = ""
 
 
-def untried(candidate: Candidate) -> ChangeTrial:
+def untried(candidate: PassMatches) -> ChangeTrial:
     outcome = candidate.outcome
     status: Any = "failed" if outcome.problems else "not tried" if outcome.matches else "no match"
     return ChangeTrial(outcome.name, "pass", status, outcome.matches, outcome.places, reason=" ".join(outcome.problems))
@@ -93,19 +93,19 @@ def _measure(trial: _Trial, survey: Survey, gpu: Gpu, slack: float) -> None:
 
 
 def _times_and_peaks(
-    subgraph: Subgraph, forms: Sequence[Form], survey: Survey, gpu: Gpu
+    subgraph: ReplacedSubgraph, forms: Sequence[Form], survey: Survey, gpu: Gpu
 ) -> tuple[list[float], list[int]]:
     inputs = accuracy.inputs_of(subgraph, subgraph.source, survey.real_input)
     inputs = [tensor if tensor.requires_grad else tensor.clone() for tensor in inputs]
     times_us, peaks = [], []
     for form in forms:  # one at a time, as each holds gradients of the size of its outputs
-        (step := accuracy.Step(form, inputs))()
+        (step := accuracy.ForwardAndBackward(form, inputs))()
         peaks.append(gpu.peak_bytes(step))
         times_us.append(gpu.time_functions([step], lambda: None, _TIMING_US)[0].median_us)
     return times_us, peaks
 
 
-def _summary(candidate: Candidate, found: Sequence[_Trial]) -> ChangeTrial:
+def _summary(candidate: PassMatches, found: Sequence[_Trial]) -> ChangeTrial:
     row, timed = untried(candidate), [trial for trial in found if trial.times_us]
     if row.status != "not tried":
         return row

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph
 
@@ -14,7 +15,7 @@ from toolkit.compiler.compiling import Observer
 from toolkit.compiler.plan import Stage
 from toolkit.passes import ALTERNATIVES, Pass
 from toolkit.passes.checking import run_checked
-from toolkit.passes.subgraphs import Change, Subgraph, TensorSpec
+from toolkit.passes.subgraphs import GraphChange, ReplacedSubgraph, TensorSpec
 from toolkit.patching import Patches
 from toolkit.records.passes import PassOutcome
 
@@ -22,11 +23,11 @@ _HELD_BYTES = 64 << 20  # a larger input that is no parameter may be an activati
 
 
 @dataclass
-class Candidate:
+class PassMatches:
     """A pass with its distinct subgraphs. `gap` says why some place that it changed is not among them."""
 
     outcome: PassOutcome
-    subgraphs: dict[object, Subgraph] = field(default_factory=dict)
+    subgraphs: dict[object, ReplacedSubgraph] = field(default_factory=dict)
     gap: str = ""
 
 
@@ -35,7 +36,7 @@ class Survey(Observer):
 
     def __init__(self, passes: Sequence[Pass]) -> None:
         self._passes = passes
-        self.candidates = {each.name: Candidate(PassOutcome(each.name, each.stage)) for each in passes}
+        self.candidates = {each.name: PassMatches(PassOutcome(each.name, each.stage)) for each in passes}
         self._inputs: dict[tuple[object, ...], Tensor] = {}
 
     def watch(self, patches: Patches) -> None:
@@ -55,11 +56,16 @@ class Survey(Observer):
         passes = [each for each in self._passes if each.stage == stage]
         backends = [each for each in passes if each.name in ALTERNATIVES]
         matched = self._try_each([each for each in passes if each not in backends], graph)
-        if backends and matched:
+        if earlier := [each for each in matched if backends and self._changes_attention(each)]:
             graph, _ = trials.copy_of(graph)
-            for each in matched:
+            for each in earlier:
                 run_checked(each, graph)
         self._try_each(backends, graph)
+
+    def _changes_attention(self, each: Pass) -> bool:
+        """Whether a pass leaves calls that a backend can be chosen for."""
+        subgraphs = self.candidates[each.name].subgraphs.values()
+        return any(call.target is F.scaled_dot_product_attention for one in subgraphs for _, call, _ in one.after.calls)
 
     def _try_each(self, passes: Sequence[Pass], graph: Graph) -> list[Pass]:
         """Returns those that matched."""
@@ -73,7 +79,7 @@ class Survey(Observer):
             if outcome.matches:
                 matched.append(each)
                 try:
-                    found = Change(graph, copy, copies, each.stage != "pre_grad").subgraphs()
+                    found = GraphChange(graph, copy, copies, each.stage != "pre_grad").subgraphs()
                     for subgraph in found:
                         known = candidate.subgraphs.setdefault(subgraph.key, subgraph)
                         known.count += known is not subgraph

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from toolkit import machine
-from toolkit.autotune.rewrites import seeds
+from toolkit.autotune.rewrites import pdl, seeds
 from toolkit.autotune.rewrites.kernel import REWRITES, Declined, Kernel, lookup, need
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.kernels.source import KernelSource
@@ -105,10 +105,11 @@ class _Draft:
     def then(self, name: str) -> "_Draft":
         kernel = Kernel(self.source, self.kernel.function.name)
         kernel.axes, kernel.seeds = dict(self.kernel.axes), list(self.kernel.seeds)
-        lookup(name).edit(kernel)
-        source = kernel.source()
-        need(source != self.source, "something to change")
-        return _Draft(kernel, source, (*self.names, name))
+        with pdl.set_aside(kernel):
+            before = kernel.source()
+            lookup(name).edit(kernel)
+            need(kernel.source() != before, "something to change")
+        return _Draft(kernel, kernel.source(), (*self.names, name))
 
     def attempt(self, name: str) -> "_Draft | None":
         try:
