@@ -48,7 +48,8 @@ class GpuClock:
         if torch.cuda.mem_get_info()[0] < 8 * size:
             return None
         try:
-            source, target = torch.randint(256, (2, size), dtype=torch.uint8, device="cuda")
+            own = torch.Generator("cuda")  # the user's generator stays as it is
+            source, target = torch.randint(256, (2, size), dtype=torch.uint8, device="cuda", generator=own)
         except torch.OutOfMemoryError:
             return None
         target.copy_(source)

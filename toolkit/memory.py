@@ -79,7 +79,7 @@ def stash(tensor: torch.Tensor, on_host: bool = False) -> torch.Tensor:
     """A copy that is safe from later writes."""
     if not tensor.is_cuda or (not on_host and has_room(tensor.device, tensor.nbytes)):
         return tensor.detach().clone()
-    if tensor.nbytes > _free_host_bytes() // 2:
+    if tensor.nbytes > free_host_bytes() // 2:
         raise ToolkitError(
             f"Tuning keeps a copy of each kernel's arguments, and {tensor.nbytes / 1e9:.1f} GB more fit neither on the "
             "GPU nor on the host. Tune one part of the model, or a smaller batch."
@@ -87,7 +87,7 @@ def stash(tensor: torch.Tensor, on_host: bool = False) -> torch.Tensor:
     return tensor.detach().cpu()
 
 
-def _free_host_bytes() -> int:
+def free_host_bytes() -> int:
     try:
         with open("/proc/meminfo") as lines:
             return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable"))

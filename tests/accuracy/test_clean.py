@@ -176,3 +176,14 @@ def test_too_much_work_is_refused_before_anything_is_compiled():
 def test_bad_input(args, settings, message):
     with pytest.raises(tk.ToolkitError, match=message):
         tk.accuracy(*args, **settings)
+
+
+@pytest.mark.contract
+def test_a_value_that_was_to_be_stored_in_place_and_never_is():
+    def step(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = x + (x @ w) * (x @ w.T) * (x.bfloat16() @ (w * w))
+        return y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    torch.manual_seed(0)
+    assert_clean(tk.accuracy(step, *(torch.randn(rows, 32, requires_grad=True) for rows in (8, 32)), backward=True))

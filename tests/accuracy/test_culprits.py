@@ -137,6 +137,14 @@ def test_the_strides_of_an_output():
 
     culprit = tk.accuracy(f, x, options={"post_grad_custom_post_pass": contiguous}).culprit
     assert "strides (6, 1), where eager gives (1, 10)" in culprit.message
+    inner = torch.compiler.disable(torch.clone)
+    assert_clean(
+        tk.accuracy(
+            lambda x: inner(f(x), memory_format=torch.contiguous_format),
+            x,
+            options={"post_grad_custom_post_pass": contiguous},
+        )
+    )
 
 
 def test_a_nan_in_an_input():

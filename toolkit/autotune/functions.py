@@ -117,8 +117,13 @@ def _search_kernels(
     # While the step runs, copies may take what its peak leaves. Once it has ended, a worker takes the rest.
     spare = math.inf if room is None else room - steps.peak_bytes - (gpu.allocated_bytes() - builder.state.size)
 
+    free = math.inf if room is None else room - gpu.allocated_bytes()
+    sizes = {key: build.known[key].size for key, build in owners.items()}
+    most = max(free - spare, free * batches.COPIES / (batches.COPIES + 1)) / batches.COPIES if room else math.inf
+
     def prepare(batch: list[Task]) -> int | None:
-        found, left = dict[str, Any](), spare
+        # A job that is too large for a batch needs all the room in its worker, so its copies wait on the host.
+        found, left = dict[str, Any](), spare if sizes[batch[0].about.key] <= most else 0
         for build in dict.fromkeys(owners[task.about.key] for task in batch):
             before = gpu.allocated_bytes()
             found |= build.arguments_of({t.about.key for t in batch if owners[t.about.key] is build}, left)
@@ -134,12 +139,7 @@ def _search_kernels(
 
     if room is None or not tasks:
         return session.search([tasks] * bool(tasks), prepare)
-    chosen = batches.worth_tuning(tasks, session.settings.budget_s * session.slots)
-    sizes = {key: build.known[key].size for key, build in owners.items()}
-    free = room - gpu.allocated_bytes()
-    session.search(
-        batches.batched(chosen, sizes, max(free - spare, free * batches.COPIES / (batches.COPIES + 1))), prepare
-    )
+    session.search(batches.batched(tasks, sizes, most, session.settings.budget_s * session.slots), prepare)
 
 
 def _build_code_shapes(

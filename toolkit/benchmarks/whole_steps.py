@@ -63,6 +63,7 @@ def compare(name: str, make: Callable[[], Any], lean: bool = False, modes: tuple
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
         turns.one_at_a_time(patches, TuningSession, "_search_batch")
         peaks = [0]
+        torch.cuda.reset_peak_memory_stats()
 
         @patches.around(torch.cuda, "reset_peak_memory_stats")
         def reset(original: Any, *device: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from toolkit._seam.inductor.watching.buffers import StoredValue, WrapperStep
+from toolkit._seam.tensors import dense_tensors
 from toolkit.diagnosis import graphs, judging, nodes, schedule
 from toolkit.diagnosis.carrying import Carrier, Tracked, copy_of
 from toolkit.diagnosis.judging import Objection, OwnReference, Source
@@ -48,6 +49,12 @@ class Findings:
     dtypes: set[torch.dtype] = field(default_factory=set)
     gaps: list[str] = field(default_factory=list)
     carrier: Carrier = field(default_factory=Carrier)
+    other_strides: dict[tuple[int, tuple[int, ...]], Culprit] = field(default_factory=dict)
+
+    def note_returned(self, tensors: Sequence[Tensor]) -> None:
+        """Strides count for what the caller gets. Between two graphs, as for padded logits, only the values do."""
+        found = (self.other_strides.get((tensor.data_ptr(), tensor.stride())) for tensor in dense_tensors(tensors))
+        self.failures += [Failure(culprit) for culprit in found if culprit]
 
 
 class ProbedRun:
@@ -257,7 +264,7 @@ class ProbedRun:
             if isinstance(outputs[n], Tensor) and (row := self.writers.get(nodes.base_of(self.results[n]))) is not None:
                 writer = self._kernel_culprit(row)
                 if found := graphs.stride_culprit(self.graph.frame, n, outputs[n], writer):
-                    self.findings.failures.append(Failure(found))
+                    self.findings.other_strides[outputs[n].data_ptr(), outputs[n].stride()] = found
 
     def _is_right_view(self, node: fx.Node, got: Tensor) -> bool:
         order, leaves = nodes.between([node], lambda each: not nodes.is_view(each))

@@ -8,7 +8,7 @@ import torch
 
 from toolkit import machine
 from toolkit._seam.triton.interpreter import binding
-from toolkit.compiler.call import Call
+from toolkit.compiler.call import Call, output_tensors
 from toolkit.compiler.callables import name_of, split
 from toolkit.compiler.compiling import Observer, compile, default_target, plan_for_tool
 from toolkit.compiler.places import FakeGpu, OwnDevice, Where
@@ -63,6 +63,11 @@ class Session:
         return compile(self.call, self.plan, where, observers, self._work)
 
     def _work(self, compiled: Any) -> tuple[AccuracyRecord, Script]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            outputs = compiled(*args, **kwargs)
+            self.findings.note_returned(output_tensors(outputs))
+            return outputs
+
         expected = ours = None
         try:
             expected = eager.expected_outcome(self.plain, self.device, self.limit)
@@ -72,7 +77,7 @@ class Session:
             pass  # flex attention and cond have no eager form; any other error comes again below
         self.observer.active = True
         try:
-            ours = eager.outcome(self.plain, compiled)
+            ours = eager.outcome(self.plain, run)
         except Exception as error:
             if not self.findings.failures:
                 raise

@@ -102,6 +102,12 @@ class ReplacedSubgraph:
     count: int = 1
 
     @property
+    def writes(self) -> bool:
+        """Whether either form may work in place."""
+        nodes = [node for each in (self.before, self.after) for node, _, _ in each.calls]
+        return any(spellings.is_in_place(node) or "triton_kernel" in str(node.target) for node in nodes)
+
+    @property
     def key(self) -> tuple[object, ...]:
         return self.before.text, self.after.text, self.inputs
 

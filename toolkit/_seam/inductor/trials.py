@@ -78,7 +78,8 @@ def compile_function(
     call = torch.fx.Proxy(graph.call_function(subgraph, (*(graph.placeholder(f"x{n}") for n in range(len(inputs))),)))
     graph.output([call[n].node for n in range(results)])  # type: ignore[index]
     options = {**options, "fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
-    settings = {"force_non_lazy_backward_lowering": True, "enable_autograd_cache": False}
+    settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
+    settings["enable_autograd_cache"] = False
     with torch._functorch.config.patch({**settings, "enable_remote_autograd_cache": False}):
         module = GraphModule(torch.nn.Module(), graph)
         return compile_fx.compile_fx(module, list(inputs), config_patches=options, ignore_shape_env=True)  # type: ignore[return-value]

@@ -53,6 +53,13 @@ def inputs_of(subgraph: ReplacedSubgraph, source: InputSource, real: RealInput, 
     return [_laid_out(value.detach(), spec) for value, spec in zip(values, subgraph.inputs, strict=True)]
 
 
+def safe_from_writes(subgraph: ReplacedSubgraph, inputs: list[Tensor]) -> list[Tensor]:
+    """Copies, if the subgraph works in place: a large input may be one of the user's own weights."""
+    if not subgraph.writes:
+        return inputs
+    return [each if each.requires_grad else _laid_out(each, TensorSpec.of(each), copy=True) for each in inputs]
+
+
 def _random(spec: TensorSpec, seed: int, positive: bool = False) -> Tensor:
     """An integer may be an index, and only zero is sure to be one."""
     shape, generator = memory.distinct_shape(spec.shape, spec.stride), torch.Generator(spec.device).manual_seed(seed)
@@ -67,8 +74,8 @@ def _random(spec: TensorSpec, seed: int, positive: bool = False) -> Tensor:
     return _laid_out(values.expand(spec.shape), spec).detach()
 
 
-def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
-    if (values.stride(), values.dtype) != (spec.stride, spec.dtype):
+def _laid_out(values: Tensor, spec: TensorSpec, copy: bool = False) -> Tensor:
+    if copy or (values.stride(), values.dtype) != (spec.stride, spec.dtype):
         shape = memory.distinct_shape(spec.shape, spec.stride)
         raw = torch.empty_strided(shape, spec.stride, dtype=spec.dtype, device=spec.device)
         values = raw.copy_(values[tuple(map(slice, shape))]).as_strided(spec.shape, spec.stride)
@@ -133,14 +140,14 @@ def _check(
 ) -> SubgraphErrors:
     def results(form: Form, mode: Any = None, dtypes: Sequence[torch.dtype] = (), wide: Any = None) -> list[Any]:
         given = inputs if wide is None else [_widened(tensor, wide) for tensor in inputs]
-        # A form may write to an input, and the larger ones are the user's own weights.
-        given = [tensor if tensor.requires_grad else tensor.clone() for tensor in given]
+        given = safe_from_writes(subgraph, given)
         with _same_numbers(subgraph), mode or contextlib.nullcontext(), _NoDropout():
             found = ForwardAndBackward(form, given, dtypes)()
         return found if wide else [t if t is None else memory.stash(t, t.nbytes > _LARGE_BYTES) for t in found]
 
     inputs, distance = make_inputs(), partial(_distance, next(iter(_gpus(subgraph)), None))
-    forms = compiled if compiled and _is_repeatable(compiled, inputs) else (subgraph.before, subgraph.after)
+    is_compiled = compiled and _is_repeatable(compiled, safe_from_writes(subgraph, inputs))
+    forms = compiled if compiled and is_compiled else (subgraph.before, subgraph.after)
     before = results(forms[0])
     if any(each is not None and each.isnan().any() for each in before):  # a variance, or a logarithm's argument
         inputs = make_inputs(True)
@@ -152,6 +159,7 @@ def _check(
         except Exception:  # the GPU has no room, or an op has no kernel for this type
             continue
         pairs = [(distance(a, e), distance(b, e)) for a, b, e in zip(after, before, exact, strict=True)]
+        del exact
         if not all(own < _NOISE for _, own in pairs[: len(subgraph.before.outputs)]):
             continue  # in a wider type the original means something else, as where it rounds on purpose
         # Of a gradient that is zero but for rounding, only the order of magnitude says anything.
@@ -173,7 +181,7 @@ def _is_repeatable(forms: Sequence[Form], inputs: Sequence[Tensor]) -> bool:
 
     before = states()
     for form in forms:
-        form(*(tensor if tensor.requires_grad else tensor.clone() for tensor in inputs))
+        form(*inputs)
     return all(map(torch.equal, before, states()))
 
 

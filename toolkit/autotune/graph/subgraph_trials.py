@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,8 +53,11 @@ def try_passes(
         for place, trial in enumerate(first + rest):
             if place < len(first) or time.monotonic() < deadline:
                 _compile(trial, options, originals)
-    for trial in first + rest:
-        _measure(trial, survey, gpu, slack)
+    # Torch keeps a cuDNN plan for each thread and each shape of attention, but not for each layout of the gradient
+    # that comes in. A plan that a subgraph left on autograd's thread would give the model wrong gradients.
+    with ThreadPoolExecutor(1, thread_name_prefix="toolkit-subgraphs") as thread:
+        for trial in first + rest:
+            thread.submit(_measure, trial, survey, gpu, slack).result()
     return [_summary(candidate, found.get(name, [])) for name, candidate in survey.candidates.items()]
 
 
@@ -80,6 +84,11 @@ def _compile(trial: _Trial, options: Mapping[str, Any], originals: dict[object, 
 
 
 def _measure(trial: _Trial, survey: Survey, gpu: Gpu, slack: float) -> None:
+    with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(gpu.device.index):
+        _time_and_check(trial, survey, gpu, slack)
+
+
+def _time_and_check(trial: _Trial, survey: Survey, gpu: Gpu, slack: float) -> None:
     subgraph = trial.subgraph
     try:
         if trial.forms:
@@ -96,7 +105,7 @@ def _times_and_peaks(
     subgraph: ReplacedSubgraph, forms: Sequence[Form], survey: Survey, gpu: Gpu
 ) -> tuple[list[float], list[int]]:
     inputs = accuracy.inputs_of(subgraph, subgraph.source, survey.real_input)
-    inputs = [tensor if tensor.requires_grad else tensor.clone() for tensor in inputs]
+    inputs = accuracy.safe_from_writes(subgraph, inputs)
     times_us, peaks = [], []
     for form in forms:  # one at a time, as each holds gradients of the size of its outputs
         (step := accuracy.ForwardAndBackward(form, inputs))()

@@ -14,6 +14,17 @@ from toolkit.numerics import closeness, distances
 RelativeErrors = dict[torch.dtype, float]
 
 
+def _in_float64(values: torch.Tensor) -> torch.Tensor:
+    """Where the GPU has no room for the copy, it is in pinned memory, which a kernel can reach too."""
+    is_short = values.is_cuda and memory.free_bytes(values.device) < 8 * len(values) + memory.WORKER_BYTES
+    if not is_short or 8 * len(values) > memory.free_host_bytes() // 4:
+        return values.to(torch.float64, copy=True)
+    wide = torch.empty(len(values), dtype=torch.float64, pin_memory=True)
+    for target, source in zip(memory.pieces(wide), memory.pieces(values), strict=True):
+        target.copy_(source.double())
+    return wide
+
+
 class Float64Reference:
     """The float64 results for a kernel's arguments."""
 
@@ -21,7 +32,7 @@ class Float64Reference:
         self._buffers = buffers
         self._dtypes = {view.buffer: view.dtype for view in buffers.job.views if view.dtype.is_floating_point}
         buffers.reset()
-        wide = {buffer: flat(buffers.work[buffer], dtype).double().clone() for buffer, dtype in self._dtypes.items()}
+        wide = {buffer: _in_float64(flat(buffers.work[buffer], dtype)) for buffer, dtype in self._dtypes.items()}
 
         def widened(arg: object, narrow: object) -> object:
             if isinstance(arg, View) and arg.buffer in wide:
@@ -32,8 +43,10 @@ class Float64Reference:
         self._results = {buffer: values for buffer, values in wide.items() if buffer in buffers.expected}
         # What the kernel leaves alone does not count. The padding between rows holds anything, and would swamp a norm.
         for buffer, values in self._results.items():
-            for after, before in memory.piece_pairs(values, flat(buffers.work[buffer], self._dtypes[buffer])):
-                after.masked_fill_(after == before.double(), math.nan)
+            narrow = flat(buffers.work[buffer], self._dtypes[buffer])
+            for after, before in zip(memory.pieces(values), memory.pieces(narrow), strict=True):
+                near = after.to(before.device)
+                after.copy_(near.masked_fill_(near == before.double(), math.nan))
         self.inductor_errors = self._errors_of(buffers.expected)
 
     def errors(self) -> RelativeErrors:

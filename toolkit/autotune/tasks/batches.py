@@ -1,7 +1,7 @@
 """Which of a model's kernels are worth tuning, and which of those fit on the GPU together."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from toolkit.autotune.tasks.recording import LaunchedKernel
@@ -10,6 +10,7 @@ from toolkit.kernels.generated import GeneratedKernel
 
 _EVENT_US = 3.0  # what two events add to the time of a launch between them
 _COVERED = 0.97  # of all that is at stake
+_ALONE = 0.03  # the share of it that is worth a batch
 _COMPILE_S_A_KERNEL = 6.0  # on one core, for the fewest trials that are of use
 # A worker holds a job's arguments as they start, as they should end, and as a launch leaves them.
 COPIES = 3.3
@@ -27,22 +28,24 @@ def set_stakes(
             one.stake_us = max(time_us - one.launches * one.bytes_moved / bytes_per_us, 0.02 * time_us)
 
 
-def worth_tuning(tasks: Sequence[Task], core_seconds: float) -> list[Task]:
-    """Those with most at stake, as far as the budget reaches."""
-    ranked = sorted(tasks, key=lambda task: -task.weight_us)
-    sums = list(accumulate(task.weight_us for task in ranked))
-    needed = sum(total < _COVERED * sums[-1] for total in sums) + 1
-    return ranked[: int(min(needed, max(8, core_seconds / _COMPILE_S_A_KERNEL)))]
+def batched(
+    tasks: Sequence[Task], sizes: Mapping[str, int], most_bytes: float, core_seconds: float
+) -> list[list[Task]]:
+    """The tasks with most at stake, as far as the budget reaches, each in the first batch that has room for it.
 
-
-def batched(tasks: Sequence[Task], sizes: dict[str, int], room: float) -> list[list[Task]]:
-    """Each task joins the first batch that has room for it. One that fits in none is a batch of its own."""
+    One that fits in none takes seconds to set up, and is a batch of its own if it has enough at stake.
+    """
+    total_us = sum(task.weight_us for task in tasks)
+    ranked = [task for task in tasks if sizes[task.about.key] <= most_bytes or task.weight_us >= _ALONE * total_us]
+    ranked.sort(key=lambda task: -task.weight_us)
+    needed = sum(so_far < _COVERED * total_us for so_far in accumulate(task.weight_us for task in ranked)) + 1
     batches: list[list[Task]] = []
-    for task in tasks:
-        for batch in batches:
-            if COPIES * sum(sizes[each.about.key] for each in (*batch, task)) <= room:
-                batch.append(task)
-                break
-        else:
-            batches.append([task])
-    return batches
+    for task in ranked[: int(min(needed, max(8, core_seconds / _COMPILE_S_A_KERNEL)))]:
+        fits = (batch for batch in batches if sum(sizes[each.about.key] for each in (*batch, task)) <= most_bytes)
+        if (batch := next(fits, None)) is None:
+            batches.append(batch := [])
+        batch.append(task)
+    weights = [sum(task.weight_us for task in batch) for batch in batches]
+    return [
+        batch for batch, weight in zip(batches, weights, strict=True) if weight >= min(_ALONE * total_us, *weights[:1])
+    ]
