@@ -180,10 +180,16 @@ def test_bad_input(args, settings, message):
 
 @pytest.mark.contract
 def test_a_value_that_was_to_be_stored_in_place_and_never_is():
-    def step(x, w):
+    def norm(x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    def step(x, w, gain):
+        n = norm(h := x * w[:8]) * gain
         with torch.autocast(x.device.type, torch.bfloat16):
-            y = x + (x @ w) * (x @ w.T) * (x.bfloat16() @ (w * w))
-        return y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+            y = h + (n @ w) * (n @ w.T) * (n.bfloat16() @ (w * w))
+        return norm(y)
 
     torch.manual_seed(0)
-    assert_clean(tk.accuracy(step, *(torch.randn(rows, 32, requires_grad=True) for rows in (8, 32)), backward=True))
+    args = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (32,))]
+    report = tk.accuracy(step, *args, backward=True, target="h100")
+    assert_clean(report)

@@ -84,7 +84,10 @@ def _compile(trial: _Trial, options: Mapping[str, Any], originals: dict[object, 
 
 
 def _measure(trial: _Trial, survey: Survey, gpu: Gpu, slack: float) -> None:
-    with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(gpu.device.index):
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.cuda.device(gpu.device if gpu.device.type == "cuda" else -1),
+    ):
         _time_and_check(trial, survey, gpu, slack)
 
 
