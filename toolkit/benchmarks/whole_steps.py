@@ -16,6 +16,7 @@ from toolkit import clock
 from toolkit.autotune.graph import subgraph_trials
 from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.session import TuningSession
+from toolkit.benchmarks import loss_curve
 from toolkit.benchmarks.turns import Turns
 from toolkit.benchmarks.zoo import ZOO, TextModel
 from toolkit.patching import Patches
@@ -53,11 +54,13 @@ def _peak_gb(step: Callable[[], None]) -> float:
     return torch.cuda.max_memory_allocated() / 1e9
 
 
-def compare(name: str, make: Callable[[], Any], lean: bool = False, modes: tuple[str, ...] = ()) -> Figures:
+def compare(
+    name: str, make: Callable[[], Any], lean: bool = False, modes: tuple[str, ...] = (), trains: bool = False
+) -> Figures:
     with Turns() as turns, Patches() as patches:
         torch.manual_seed(0)
         model, args, backward = make()
-        default = _step(torch.compile(model, dynamic=False), model, args, backward)
+        default = _step(plain := torch.compile(model, dynamic=False), model, args, backward)
         limit: dict[str, Any] = {"memory_gb": _LEAN_SHARE * _peak_gb(default)} if lean else {}
         turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "run_ahead")
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
@@ -79,6 +82,7 @@ def compare(name: str, make: Callable[[], Any], lean: bool = False, modes: tuple
             steps[mode.replace("-", "_")] = _step(torch.compile(model, mode=mode, dynamic=False), model, args, backward)
         for step in steps.values():
             step()
+        curves = loss_curve.compare(plain, tuning.compiled, model, args[0]) if trains else {}
         turns.have_the_gpu_alone()
         timings = clock.step_time([*steps.values()], torch.device("cuda"), _rewinder(model))
     times = {which: timing.median_us / 1e3 for which, timing in zip(steps, timings, strict=True)}
@@ -91,11 +95,13 @@ def compare(name: str, make: Callable[[], Any], lean: bool = False, modes: tuple
         "tuning_s": tuning_s,
         "tuning_peak_gb": tuning_gb,
         "kept": ", ".join(change.name for change in tuning.record.changes if change.kept),
+        **curves,
     }
 
 
 _TEXT = [name for name, spec in ZOO.items() if isinstance(spec, TextModel) and not spec.decode]
 CASES = {name: partial(compare, name, make) for name, make in ZOO.items()}
+CASES["gpt2"] = partial(CASES["gpt2"], trains=True)
 CASES |= {f"{name}_lean": partial(compare, f"{name}_lean", ZOO[name], lean=True) for name in _TEXT}
 CASES |= {
     f"{name}_max": partial(compare, f"{name}_max", ZOO[name], modes=("max-autotune",))
