@@ -1,5 +1,6 @@
 """Masks of `scaled_dot_product_attention` that keep it from its fastest kernels."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,13 +50,13 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _mask_to_lay_out(node: Node, call: SimpleNamespace) -> Node | None:
     mask = call.attn_mask
-    if bias := _bias_behind(mask, node):
+    if bias := bias_behind(mask, node):
         return bias
     fake = value(mask)
     return mask if fake.ndim not in (2, 4) or fake.stride(-1) != 1 else None
 
 
-def _bias_behind(mask: Node, at: Node) -> Node | None:
+def bias_behind(mask: Node, at: Node) -> Node | None:
     """The bias of `where(all_true, bias, hidden)`. Unlike that result, it need not be repeated for each sequence."""
     where = arguments(mask, "where")
     if where is None or not isinstance(value(getattr(where, "input", None)), Tensor):
@@ -66,7 +67,7 @@ def _bias_behind(mask: Node, at: Node) -> Node | None:
     return bias if masks.pattern_of(where.condition, mask, None, None) == "full" else None
 
 
-def attention_with_dense_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
+def attention_with_dense_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, attend: Callable[..., Tensor] = F.scaled_dot_product_attention, **options: Any) -> Tensor:
     """Kernels differ on a row that hides every key, so none of them gets to see one."""
     if torch.is_autocast_enabled(query.device.type) and mask.is_floating_point():
         mask = mask.to(query.dtype)
@@ -78,5 +79,5 @@ def attention_with_dense_mask(query: Tensor, key: Tensor, value: Tensor, mask: T
         mask = mask | is_empty
     else:
         query, mask, is_empty = masks.settle_hidden_rows(query, mask, masks.rounding_limit(mask.dtype), if_empty=0.0)
-    result = F.scaled_dot_product_attention(query, key, value, masks.for_fused_kernels(mask, key.size(2)), **options)
+    result = attend(query, key, value, masks.for_fused_kernels(mask, key.size(2)), **options)
     return torch.where(is_empty, 0, result)

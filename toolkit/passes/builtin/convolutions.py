@@ -13,9 +13,13 @@ def convolution(node: Any) -> SimpleNamespace | None:
         return None
     for name in ("stride", "padding", "dilation"):
         given = getattr(call, name)
-        given = 0 if given == "valid" else given
-        pair = [*given] if isinstance(given, (tuple, list)) else [given]
-        if not all(isinstance(each, int) for each in pair):
+        if (both := pair(0 if given == "valid" else given)) is None:
             return None
-        setattr(call, name, (pair[0], pair[-1]))
+        setattr(call, name, both)
     return call if isinstance(call.groups, int) else None
+
+
+def pair(given: Any) -> tuple[int, int] | None:
+    """A setting for both axes of an image, unless it is symbolic."""
+    each = [*given] if isinstance(given, (tuple, list)) else [given]
+    return (each[0], each[-1]) if all(isinstance(n, int) for n in each) else None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from toolkit.passes.definition import graph_pass
 from toolkit.passes.editing import replace
 from toolkit.passes.reading import arguments, calls, is_same_shape, is_undisturbed, is_used_once, number, value
 
-_PRODUCTS = ("matmul", "bmm", "einsum")
+PRODUCTS = ("matmul", "bmm", "einsum")
 _MAX_STEPS = 16
 
 
@@ -44,34 +44,39 @@ class _Product(NamedTuple):
 @graph_pass(stage="pre_grad")
 def fused_attention(graph: Graph) -> int:
     """`softmax(q @ k.mT * scale + bias) @ v` becomes SDPA, or flex attention if the scores have a soft cap."""
-    return sum(_fuse(node) for node, _ in calls(graph, *_PRODUCTS))
+    count = 0
+    for node, _ in calls(graph, *PRODUCTS):
+        if found := written_attention(node):
+            replace(node, attention, *found[0], **found[1])
+            count += 1
+    return count
 
 
-def _fuse(root: Node) -> bool:
+def written_attention(root: Node) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments of `attention`, if `root` is the second matmul of one."""
     last = _product(root)
     if last is None or last.is_transposed or (found := _back_to_softmax(last.left)) is None:
-        return False
+        return None
     parts, softmax_input, dropout = found
     if (before := _back_to_product(softmax_input)) is None:
-        return False
+        return None
     path, steps = before
     parts, first, dtype = parts + path, _product(path[-1]), value(root).dtype
     assert first is not None
     scores = value(path[-1])
     if not all(map(is_used_once, parts)) or scores.dtype != dtype or not keeps_precision(parts, dtype):
-        return False
+        return None
     if not is_same_shape(scores.shape, value(last.left).shape) or not is_undisturbed([*parts, root]):
-        return False
+        return None
     if (split := _scaling_and_bias(steps)) is None:
-        return False
+        return None
     scaling, bias = split
     bias, is_causal = _without_constants(bias, root, scores)
     if scaling.cap is not None and not _flex_takes(value(first.left), value(last.right), dtype, bias, dropout):
-        return False
+        return None
     options = {"scaling": tuple(scaling), "is_causal": is_causal, "dropout_p": dropout, "dtype": dtype}
-    tensors = first.left, first.right, last.right
-    replace(root, attention, *tensors, [*map(tuple, bias)], keys_last=not first.is_transposed, **options)
-    return True
+    operands = first.left, first.right, last.right, [*map(tuple, bias)]
+    return operands, {**options, "keys_last": not first.is_transposed}
 
 
 def _product(node: Node) -> _Product | None:
@@ -195,6 +200,7 @@ def attention(
     is_causal: bool,
     dropout_p: float,
     dtype: torch.dtype,
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention,
 ) -> Tensor:
     """A row that hides every key with -inf gives NaN, as a softmax does."""
     has_heads, (scale, cap) = query.ndim == 4, scaling
@@ -209,7 +215,7 @@ def attention(
         tensors = [t.to(dtype) if t.stride(-1) == 1 else t.to(dtype).contiguous() for t in (query, key, value)]
         query, key, value = tensors if has_heads else (t[None] for t in tensors)
         if cap is None:
-            result = F.scaled_dot_product_attention(query, key, value, bias, dropout_p, is_causal, scale=scale)
+            result = attend(query, key, value, bias, dropout_p, is_causal, scale=scale)
         else:
             result = flex.soft_capped_attention(query, key, value, bias, is_causal, scale, cap)
     return result if has_heads else result[0]

@@ -1,0 +1,215 @@
+"""Triton kernels for attention with an online softmax (Dao et al., 2022), which skip the blocks that a mask hides.
+
+A program owns `BLOCK` queries, or keys, and takes the others 64 at a time. `bits` has the mask as two words for each
+such step. `spans` has four steps for each block: where it begins and ends, and where a run with nothing hidden does.
+Strides are named after their tensor and axis: batch, head and row. Results are laid out by batch, row and head.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _place(length, heads, BLOCK: tl.constexpr, IS_REVERSED: tl.constexpr):
+    """Under a causal mask, the longest programs should start first."""
+    blocks = tl.cdiv(length, BLOCK)
+    block, pair = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    return (pair // heads).to(tl.int64), (pair % heads).to(tl.int64), blocks - 1 - block if IS_REVERSED else block
+
+
+@triton.jit
+def _load(start, rows, stride, length, D: tl.constexpr, WIDTH: tl.constexpr):
+    features = tl.arange(0, WIDTH)[None, :]
+    return tl.load(start + rows[:, None] * stride + features, (rows[:, None] < length) & (features < D), 0.0)
+
+
+@triton.jit
+def _store(out, values, batch, head, rows, heads, length, D: tl.constexpr):
+    features = tl.arange(0, values.shape[1])[None, :]
+    start = out + ((batch * length + rows[:, None]) * heads + head) * D
+    tl.store(start + features, values, (rows[:, None] < length) & (features < D))
+
+
+@triton.jit
+def _span(spans, mask, block, length, others, BLOCK: tl.constexpr):
+    if not spans.dtype.is_ptr():
+        span = 0, tl.cdiv(others, 64), 0, 0
+    else:
+        start = spans + (mask * tl.cdiv(length, BLOCK) + block) * 4
+        span = tl.load(start), tl.load(start + 1), tl.load(start + 2), tl.load(start + 3)
+    return span
+
+
+@triton.jit
+def _hide(scores, bits, mask, rows, step, span, length, others):
+    if bits.dtype.is_ptr():
+        padded = tl.cdiv(length, rows.shape[0]) * rows.shape[0]
+        words = bits + (mask * tl.cdiv(others, 64) + step) * 2 * padded + rows
+        if (step < span[2]) | (step >= span[3]):
+            columns = tl.arange(0, 64)[None, :]
+            word = tl.where(columns < 32, tl.load(words)[:, None], tl.load(words + padded)[:, None])
+            scores = tl.where(word & (1 << columns % 32) != 0, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def attention_forward(
+    q, k, v, bias, bits, spans, factors, offsets, draws, out, log_sums, heads, queries, keys,
+    q_b, q_h, q_r, k_b, k_h, k_r, v_b, v_h, v_r, bias_b, bias_h, bias_r, mask_b, mask_h,
+    SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
+    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`log_sums` are to base 2. A row that hides every key gives zeros, and a `log_sums` of infinity."""
+    LOG2E: tl.constexpr = 1.4426950408889634
+    FACTOR: tl.constexpr = 1.0 if bias.dtype.is_ptr() else SCALE * LOG2E
+    batch, head, block = _place(queries, heads, BLOCK, True)
+    rows, pair, mask = block * BLOCK + tl.arange(0, BLOCK), batch * heads + head, batch * mask_b + head * mask_h
+    query = _load(q + batch * q_b + head * q_h, rows, q_r, queries, D, WIDTH)
+    k += batch * k_b + head // GROUP * k_h
+    v += batch * v_b + head // GROUP * v_h
+    if draws.dtype.is_ptr():
+        factor = tl.load(factors + pair * queries + rows, rows < queries)[:, None]
+        offset = tl.load(offsets + pair * queries + rows, rows < queries)[:, None]
+    top, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    result = tl.zeros((BLOCK, WIDTH), tl.float32)
+    span = _span(spans, mask, block, queries, keys, BLOCK)
+    for step in range(span[0], span[1]):
+        columns = step * 64 + tl.arange(0, 64)
+        scores = tl.dot(query, _load(k, columns, k_r, keys, D, WIDTH).T)
+        if bias.dtype.is_ptr():
+            at = bias + batch * bias_b + head * bias_h + rows[:, None] * bias_r + columns[None, :]
+            added = tl.load(at, (rows[:, None] < queries) & (columns[None, :] < keys), 0.0)
+            scores = tl.fma(scores, SCALE * LOG2E, added.to(tl.float32) * LOG2E)
+        scores = _hide(scores, bits, mask, rows, step, span, queries, keys)
+        higher = tl.maximum(top, tl.max(scores, 1) * FACTOR)
+        weights, decay = tl.exp2(scores * FACTOR - higher[:, None]), tl.exp2(top - higher)
+        top, total = higher, total * decay + tl.sum(weights, 1)
+        if draws.dtype.is_ptr():
+            draw = tl.load(draws + pair * keys + columns, columns < keys)[None, :]
+            weights = tl.where(factor * draw + offset >= THRESHOLD, weights, 0.0)
+        result = tl.dot(weights.to(query.dtype), _load(v, columns, v_r, keys, D, WIDTH), result * decay[:, None])
+    _store(out, result * tl.where(total == 0, 0.0, 1 / (total * KEPT))[:, None], batch, head, rows, heads, queries, D)
+    tl.store(log_sums + pair * queries + rows, tl.where(total == 0, float("inf"), top + tl.log2(total)), rows < queries)
+
+
+@triton.jit
+def attention_query_gradient(
+    q, k, v, bias, bits, spans, factors, offsets, draws, out, log_sums, g, by_query, by_score, means,
+    heads, queries, keys, q_b, q_h, q_r, k_b, k_h, k_r, v_b, v_h, v_r, g_b, g_h, g_r,
+    bias_b, bias_h, bias_r, mask_b, mask_h,
+    SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
+    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`g` is the gradient of `out`. `means` and `by_score` are `KEPT` times their true values."""
+    LOG2E: tl.constexpr = 1.4426950408889634
+    batch, head, block = _place(queries, heads, BLOCK, True)
+    rows, pair, mask = block * BLOCK + tl.arange(0, BLOCK), batch * heads + head, batch * mask_b + head * mask_h
+    query = _load(q + batch * q_b + head * q_h, rows, q_r, queries, D, WIDTH)
+    gradient = _load(g + batch * g_b + head * g_h, rows, g_r, queries, D, WIDTH)
+    output = _load(out + (batch * queries * heads + head) * D, rows, heads * D, queries, D, WIDTH)
+    mean = tl.sum(output.to(tl.float32) * gradient.to(tl.float32), 1) * KEPT
+    tl.store(means + pair * queries + rows, mean, rows < queries)
+    log_sum = tl.load(log_sums + pair * queries + rows, rows < queries, 0.0)
+    k += batch * k_b + head // GROUP * k_h
+    v += batch * v_b + head // GROUP * v_h
+    if draws.dtype.is_ptr():
+        factor = tl.load(factors + pair * queries + rows, rows < queries)[:, None]
+        offset = tl.load(offsets + pair * queries + rows, rows < queries)[:, None]
+    result = tl.zeros((BLOCK, WIDTH), tl.float32)
+    span = _span(spans, mask, block, queries, keys, BLOCK)
+    for step in range(span[0], span[1]):
+        columns = step * 64 + tl.arange(0, 64)
+        inside = (rows[:, None] < queries) & (columns[None, :] < keys)
+        key = _load(k, columns, k_r, keys, D, WIDTH)
+        scores = tl.dot(query, key.T)
+        by_weight = tl.dot(gradient, _load(v, columns, v_r, keys, D, WIDTH).T)
+        if bias.dtype.is_ptr():
+            added = tl.load(bias + batch * bias_b + head * bias_h + rows[:, None] * bias_r + columns[None, :], inside, 0.0)
+            scores = tl.fma(scores, SCALE * LOG2E, added.to(tl.float32) * LOG2E) - log_sum[:, None]
+        else:
+            scores = scores * (SCALE * LOG2E) - log_sum[:, None]
+        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, queries, keys))
+        if draws.dtype.is_ptr():
+            draw = tl.load(draws + pair * keys + columns, columns < keys)[None, :]
+            by_weight = tl.where(factor * draw + offset >= THRESHOLD, by_weight, 0.0)
+        slopes = (weights * (by_weight - mean[:, None])).to(query.dtype)
+        if by_score.dtype.is_ptr():
+            tl.store(by_score + (pair * queries + rows[:, None]) * keys + columns[None, :], slopes, inside)
+        result = tl.dot(slopes, key, result)
+    _store(by_query, result * (SCALE / KEPT), batch, head, rows, heads, queries, D)
+
+
+@triton.jit
+def attention_key_gradient(
+    q, k, v, bias, bits, spans, factors, offsets, draws, log_sums, means, g, by_key, by_value,
+    heads, queries, keys, q_b, q_h, q_r, k_b, k_h, k_r, v_b, v_h, v_r, g_b, g_h, g_r,
+    bias_b, bias_h, bias_r, mask_b, mask_h,
+    SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
+    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Scores and the mask are transposed here. Each head of the queries gives gradients of its own."""
+    LOG2E: tl.constexpr = 1.4426950408889634
+    batch, head, block = _place(keys, heads, BLOCK, False)
+    rows, pair, mask = block * BLOCK + tl.arange(0, BLOCK), batch * heads + head, batch * mask_b + head * mask_h
+    key = _load(k + batch * k_b + head // GROUP * k_h, rows, k_r, keys, D, WIDTH)
+    value = _load(v + batch * v_b + head // GROUP * v_h, rows, v_r, keys, D, WIDTH)
+    q += batch * q_b + head * q_h
+    g += batch * g_b + head * g_h
+    if draws.dtype.is_ptr():
+        draw = tl.load(draws + pair * keys + rows, rows < keys)[:, None]
+    key_sum, value_sum = tl.zeros((BLOCK, WIDTH), tl.float32), tl.zeros((BLOCK, WIDTH), tl.float32)
+    span = _span(spans, mask, block, keys, queries, BLOCK)
+    for step in range(span[0], span[1]):
+        columns = step * 64 + tl.arange(0, 64)
+        query, gradient = _load(q, columns, q_r, queries, D, WIDTH), _load(g, columns, g_r, queries, D, WIDTH)
+        log_sum = tl.load(log_sums + pair * queries + columns, columns < queries, 0.0)[None, :]
+        mean = tl.load(means + pair * queries + columns, columns < queries, 0.0)[None, :]
+        scores = tl.dot(key, query.T)
+        by_weight = tl.dot(value, gradient.T)
+        if bias.dtype.is_ptr():
+            at = bias + batch * bias_b + head * bias_h + columns[None, :] * bias_r + rows[:, None]
+            added = tl.load(at, (rows[:, None] < keys) & (columns[None, :] < queries), 0.0)
+            scores = tl.fma(scores, SCALE * LOG2E, added.to(tl.float32) * LOG2E) - log_sum
+        else:
+            scores = scores * (SCALE * LOG2E) - log_sum
+        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, keys, queries))
+        kept = weights
+        if draws.dtype.is_ptr():
+            factor = tl.load(factors + pair * queries + columns, columns < queries)[None, :]
+            offset = tl.load(offsets + pair * queries + columns, columns < queries)[None, :]
+            kept = tl.where(factor * draw + offset >= THRESHOLD, weights, 0.0)
+            slopes = kept * by_weight - weights * mean
+        else:
+            slopes = weights * (by_weight - mean)
+        value_sum = tl.dot(kept.to(key.dtype), gradient, value_sum)
+        key_sum = tl.dot(slopes.to(key.dtype), query, key_sum)
+    _store(by_key, key_sum * (SCALE / KEPT), batch, head, rows, heads, keys, D)
+    _store(by_value, value_sum * (1 / KEPT), batch, head, rows, heads, keys, D)
+
+
+@triton.jit
+def attention_parts(
+    q, k, v, bias, parts, tops, totals, heads, queries, keys,
+    k_b, k_h, k_r, v_b, v_h, v_r, bias_b, bias_h, bias_r,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A few queries on one block of keys. `heads` counts those of the keys, each with `GROUP` heads of queries."""
+    batch, head, block = _place(keys, heads, BLOCK, False)
+    rows, columns, count = tl.arange(0, ROWS), block * BLOCK + tl.arange(0, BLOCK), GROUP * queries
+    query = _load(q + (batch * heads + head) * count * D, rows, D, count, D, WIDTH)
+    key = _load(k + batch * k_b + head * k_h, columns, k_r, keys, D, WIDTH)
+    value = _load(v + batch * v_b + head * v_h, columns, v_r, keys, D, WIDTH)
+    scores = tl.dot(query, key.T) * SCALE
+    if bias.dtype.is_ptr():
+        start = bias + batch * bias_b + (head * GROUP + rows // queries) * bias_h + rows % queries * bias_r
+        scores += tl.load(start[:, None] + columns[None, :], (rows[:, None] < count) & (columns[None, :] < keys), 0.0)
+    scores = tl.where(columns[None, :] < keys, scores, -float("inf"))
+    top = tl.max(scores, 1)
+    weights = tl.exp(scores - tl.where(top == -float("inf"), 0.0, top)[:, None])
+    at = ((batch * heads + head) * count + rows) * tl.cdiv(keys, BLOCK) + block
+    features = tl.arange(0, WIDTH)[None, :]
+    result = tl.dot(weights.to(query.dtype), value)
+    tl.store(parts + at[:, None] * D + features, result, (rows[:, None] < count) & (features < D))
+    tl.store(tops + at, top, rows < count)
+    tl.store(totals + at, tl.sum(weights, 1), rows < count)

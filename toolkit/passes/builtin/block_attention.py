@@ -1,0 +1,83 @@
+"""Attention with a mask, a bias or dropout, for which PyTorch's fused kernels do more work than is needed."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.overrides import wrap_torch_function
+
+from toolkit.passes.builtin.attention_calls import has_few_queries, kernels_take, mask_of, without_repeated_heads
+from toolkit.passes.builtin.attention_masks import attention_with_dense_mask, bias_behind
+from toolkit.passes.builtin.fused_attention import PRODUCTS, attention, written_attention
+from toolkit.passes.definition import graph_pass
+from toolkit.passes.editing import modes_at, replace
+from toolkit.passes.reading import calls, number, value
+
+_WIDEST = 128
+
+
+@graph_pass(stage="pre_grad")
+def block_attention(graph: Graph) -> int:
+    """Attention with a mask or dropout runs in Triton kernels, which skip each block that this call's mask hides."""
+    count = sum(_replace_fused(node, call) for node, call in calls(graph, "scaled_dot_product_attention"))
+    return count + sum(_replace_written(node) for node, _ in calls(graph, *PRODUCTS))
+
+
+def _replace_fused(node: Node, call: SimpleNamespace) -> bool:
+    dropout, scale, dtype = number(call.dropout_p), number(call.scale), value(node).dtype
+    if dropout is None or (call.scale is None) != (scale is None) or not isinstance(call.is_causal, bool):
+        return False
+    if not _fits(value(call.query), value(call.key), value(call.value), dtype, dropout, scale):
+        return False
+    mask, is_causal = mask_of(call, node)
+    if (mask is None and not dropout) or (mask is not None and is_causal):
+        return False
+    # Only autocast rounds a wider bias.
+    if mask is not None and value(mask).dtype not in (torch.bool, dtype) and not _has_autocast(node):
+        return False
+    tensors = call.query, *without_repeated_heads(call, node), mask and (bias_behind(mask, node) or mask)
+    replace(node, masked_attention, *tensors, dtype, dropout_p=dropout, is_causal=is_causal, scale=scale)
+    return True
+
+
+def _has_autocast(node: Node) -> bool:
+    with modes_at(node):
+        return torch.is_autocast_enabled("cuda")
+
+
+def _replace_written(node: Node) -> bool:
+    if (found := written_attention(node)) is None:
+        return False
+    (*operands, bias), options = found
+    query, key, values = (fake if fake.ndim == 4 else fake[None] for fake in map(value, operands))
+    (scale, cap), dropout = options["scaling"], options["dropout_p"]
+    if cap is not None or not (bias or dropout):
+        return False
+    if not _fits(query, key.mT if options["keys_last"] else key, values, options["dtype"], dropout, scale):
+        return False
+    replace(node, attention, *operands, bias, **options, attend=attend_in_blocks)
+    return True
+
+
+def _fits(query: Tensor, key: Tensor, values: Tensor, dtype: torch.dtype, dropout: float, scale: float | None) -> bool:
+    is_usual = 0 <= dropout < 1 and (scale is None or scale > 0)
+    return is_usual and kernels_take(query, key, values, dtype, _WIDEST) and not has_few_queries(query)
+
+
+@wrap_torch_function(lambda *args, **kwargs: args[:3])
+def attend_in_blocks(*args: Any, **kwargs: Any) -> Tensor:
+    """It takes the arguments of `scaled_dot_product_attention`. A `TorchFunctionMode` sees it as one call."""
+    from toolkit.passes.builtin.attention_launches import attention_in_blocks  # it needs Triton
+
+    return attention_in_blocks(*args, **kwargs)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dtype: torch.dtype, **options: Any
+) -> Tensor:
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if mask is None or mask.dtype == torch.bool:
+        return attend_in_blocks(query, key, value, mask, **options)
+    return attention_with_dense_mask(query, key, value, mask.to(dtype), attend=attend_in_blocks, **options)
