@@ -44,30 +44,27 @@ def attention_in_blocks(
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     if mask is not None and mask.is_floating_point():
-        bias = mask if mask.stride(-1) == 1 and mask.size(-1) == keys else masks.for_fused_kernels(mask, keys)
-        # The gradient of a bias is written block by block, so none may be skipped.
-        mask = None if bias.requires_grad else ~(bias.float() - bias.amax(-1, keepdim=True) <= masks.HIDDEN)
-    if mask is None and (is_causal or not statically_known_true(keys % _STEP == 0)):
+        bias = F.pad(mask.expand(-1, -1, -1, keys), (0, -keys % _STEP), value=-math.inf).contiguous()
+        # A learned bias gets its gradient block by block, and one that differs by head is seldom a mask.
+        is_mask = not bias.requires_grad and bias.size(1) == 1
+        mask = ~(mask.float() - mask.amax(-1, keepdim=True) <= masks.HIDDEN) if is_mask else None
+    elif mask is None and (is_causal or not statically_known_true(keys % _STEP == 0)):
         rows, columns = (torch.arange(size, device=query.device) for size in (queries, keys))
         mask = (columns <= rows[:, None] if is_causal else columns >= 0).expand(1, 1, queries, keys)
     if mask is not None:
         mask = masks.without_repeats(mask).expand(-1, -1, queries, keys)
-    draws = _draws(query, keys) if dropout_p else (None,) * 3
+    draws = _draws(query, keys) if dropout_p else [None, None]
     how = _Attention(int(query.size(-1)) ** -0.5 if scale is None else scale, dropout_p)
     return _InBlocks.apply(query, key, value, bias, mask, *draws, how).transpose(1, 2)
 
 
-def _draws(query: Tensor, keys: Any) -> tuple[Tensor, ...]:
-    """Dropout keeps a weight if `factor * draw + offset`, in 32 bits, reaches a threshold.
+def _draws(query: Tensor, keys: Any) -> list[Tensor]:
+    """An odd number for each query and each key. Dropout keeps a weight if their product, in 32 bits, is large enough.
 
-    Each query has an odd factor and an offset, and each key a draw. So the choices along any row or column are
-    independent, and each costs one multiply-add, in whichever order a kernel takes them.
+    So the choices along any row or column are independent, and each costs one multiplication in any kernel.
     """
-    factors, offsets, draws = (
-        torch.randint(-(2**31), 2**31, (*query.shape[:2], size), device=query.device).int()
-        for size in (query.size(2), query.size(2), keys)
-    )
-    return factors | 1, offsets, draws
+    shapes = [(*query.shape[:2], size) for size in (query.size(2), keys)]
+    return [torch.randint(-(2**31), 2**31, shape, device=query.device).int() | 1 for shape in shapes]
 
 
 def _blocks(mask: Tensor | None, block: int) -> dict[str, Any]:
@@ -99,18 +96,25 @@ def _strided(**tensors: Tensor | None) -> dict[str, Any]:
 
 def _widths(query: Tensor, key: Tensor) -> dict[str, int]:
     features = int(query.size(3))
-    return {"D": features, "WIDTH": max(16, triton.next_power_of_2(features)), "GROUP": int(query.size(1) // key.size(1))}
+    return {
+        "D": features,
+        "WIDTH": max(16, triton.next_power_of_2(features)),
+        "GROUP": int(query.size(1) // key.size(1)),
+    }
 
 
-def _launch(kind: str, inputs: tuple[Any, ...], how: _Attention, outputs: dict[str, Tensor], **more: Any) -> list[Tensor]:
-    query, key, value, bias, mask, factors, offsets, draws = inputs
+def _launch(
+    kind: str, inputs: tuple[Any, ...], how: _Attention, outputs: dict[str, Tensor], **more: Any
+) -> list[Tensor]:
+    query, key, value, bias, mask, factors, draws = inputs
     (batch, heads, queries, _), keys, widths = query.shape, key.size(2), _widths(query, key)
     length, mask = (keys, None if mask is None else mask.mT) if kind == "key_gradient" else (queries, mask)
     block, warps, stages = _config(kind, widths["WIDTH"], length)
     threshold = min(round(how.dropout * 2**32), 2**32 - 1) - 2**31
     arguments = {**_strided(q=query, k=key, v=value, bias=bias), **_blocks(mask, block), **widths, **more}
-    arguments |= {"factors": factors, "offsets": offsets, "draws": draws, "heads": heads, "queries": queries, "keys": keys}
+    arguments |= {"factors": factors, "draws": draws, "heads": heads, "queries": queries, "keys": keys}
     arguments |= {"SCALE": how.scale, "KEPT": 1.0 - how.dropout, "THRESHOLD": threshold, "BLOCK": block}
+    arguments["IS_EVEN"] = all(statically_known_true(size % max(block, _STEP) == 0) for size in (queries, keys))
     kernel = configured(getattr(kernels, f"attention_{kind}"), warps, stages)
     return launched(kernel, [batch * heads * divided_up(length, block)], outputs, **arguments)
 
@@ -123,7 +127,10 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         query, inputs, ctx.how = inputs[0], inputs[:-1], inputs[-1]
-        outputs = {"out": _by_row(query, query.size(2)), "log_sums": query.new_empty(query.shape[:3], dtype=torch.float32)}
+        outputs = {
+            "out": _by_row(query, query.size(2)),
+            "log_sums": query.new_empty(query.shape[:3], dtype=torch.float32),
+        }
         out, log_sums = _launch("forward", inputs, ctx.how, outputs)
         ctx.save_for_backward(out, log_sums, *inputs)
         return out
@@ -135,15 +142,17 @@ class _InBlocks(torch.autograd.Function):
         shared = {**_strided(g=gradient.contiguous().transpose(1, 2)), "log_sums": log_sums}
         outputs = {"by_query": _by_row(query, query.size(2)), "means": torch.empty_like(log_sums)}
         if ctx.needs_input_grad[3]:
-            outputs["by_score"] = query.new_empty(*query.shape[:3], key.size(2))
-        by_query, means, *by_score = _launch("query_gradient", (*inputs,), ctx.how, outputs, out=out, by_score=None, **shared)
+            outputs["by_score"] = query.new_empty(*query.shape[:3], bias.size(3))
+        by_query, means, *by_score = _launch(
+            "query_gradient", (*inputs,), ctx.how, outputs, out=out, by_score=None, **shared
+        )
         if by_score:
             by_bias = (by_score[0].float().sum_to_size(bias.shape) / (1 - ctx.how.dropout)).to(bias.dtype)
         outputs = {name: _by_row(query, key.size(2)) for name in ("by_key", "by_value")}
         pair = _launch("key_gradient", (*inputs,), ctx.how, outputs, means=means, **shared)
         if query.size(1) != key.size(1):
             pair = [each.unflatten(2, (key.size(1), -1)).sum(3) for each in pair]
-        return *(each.transpose(1, 2) for each in (by_query, *pair)), by_bias, *[None] * 5
+        return *(each.transpose(1, 2) for each in (by_query, *pair)), by_bias, *[None] * 4
 
 
 def attention_in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:

@@ -67,7 +67,14 @@ def bias_behind(mask: Node, at: Node) -> Node | None:
     return bias if masks.pattern_of(where.condition, mask, None, None) == "full" else None
 
 
-def attention_with_dense_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, attend: Callable[..., Tensor] = F.scaled_dot_product_attention, **options: Any) -> Tensor:
+def attention_with_dense_mask(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention,
+    **options: Any,
+) -> Tensor:
     """Kernels differ on a row that hides every key, so none of them gets to see one."""
     if torch.is_autocast_enabled(query.device.type) and mask.is_floating_point():
         mask = mask.to(query.dtype)

@@ -25,7 +25,9 @@ def decode_attention(graph: Graph) -> int:
         if call.attn_mask is not None and value(call.attn_mask).dtype not in (torch.bool, dtype):
             continue
         key, values = without_repeated_heads(call, node)
-        if query.size(1) // value(key).size(1) * query.size(2) <= _MOST_ROWS and (call.scale is None) == (scale is None):
+        if query.size(1) // value(key).size(1) * query.size(2) <= _MOST_ROWS and (call.scale is None) == (
+            scale is None
+        ):
             replace(node, split_attention, call.query, key, values, call.attn_mask, scale, dtype)
             count += 1
     return count

@@ -115,7 +115,9 @@ def depthwise_window(
             total = begun[n]
             for i in tl.static_range(DOWN):
                 if (LAG * DOWN + i) * UP + PH % UP - n * DOWN >= 0 and (LAG * DOWN + i) * UP + PH % UP - n * DOWN < KH:
-                    total = _correlate(total, values[i], taps[(LAG * DOWN + i) * UP + PH % UP - n * DOWN], DOWN, 1, PW % UP, UP)
+                    total = _correlate(
+                        total, values[i], taps[(LAG * DOWN + i) * UP + PH % UP - n * DOWN], DOWN, 1, PW % UP, UP
+                    )
             sums += (total,)
         for n in tl.static_range(UP):
             _store_row(out, sums[n], (step - LAG) * UP + n, out_left, first * UP, out_rows, out_width, C)
@@ -146,7 +148,9 @@ def depthwise_weight_sums(
         rows, out_rows = tl.where(image < images, height, 0), tl.where(image < images, out_height, 0)
         pixels = x + (image * height * width * C + channel)
         slopes = gradient + (image * out_height * out_width * C + channel)
-        earlier = [_widened(each) for each in _load_rows(slopes, begin - LAG, out_left, out_rows, out_width, C, LAG, COLUMNS)]
+        earlier = [
+            _widened(each) for each in _load_rows(slopes, begin - LAG, out_left, out_rows, out_width, C, LAG, COLUMNS)
+        ]
         if STAGES == 0:
             ahead = _load_rows(pixels, begin * DOWN - PH, left, rows, width, C, DOWN, SPAN)
             newer = _load_row(slopes, begin, out_left, out_rows, out_width, C, COLUMNS)

@@ -47,7 +47,9 @@ def _constants(taps: Tensor, padding: list[int], tile: Tile, *tensors: Tensor) -
 
 
 def _sizes(x: Tensor, out: Tensor) -> dict[str, Any]:
-    return dict(zip(("images", "height", "width", "out_height", "out_width"), (*x.shape[:3], *out.shape[1:3]), strict=True))
+    return dict(
+        zip(("images", "height", "width", "out_height", "out_width"), (*x.shape[:3], *out.shape[1:3]), strict=True)
+    )
 
 
 def _strips(steps: Any, threads: Any, tile: Tile, least: int) -> int:
@@ -59,12 +61,23 @@ def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, size: Any, padding: l
     x, taps = _pixels(x), weight[:, 0].permute(1, 2, 0).contiguous()
     out = x.new_empty(x.size(0), *size, taps.size(2))
     tile = _tile(taps, hint(size[1]), down * up, "transposed" if up > 1 else "forward")
-    threads, steps = x.size(0) * divided_up(size[1], tile.columns) * (taps.size(2) // tile.vector), divided_up(size[0], up)
+    threads, steps = (
+        x.size(0) * divided_up(size[1], tile.columns) * (taps.size(2) // tile.vector),
+        divided_up(size[0], up),
+    )
     strips = _strips(steps, threads, tile, taps.size(0))
     tensors = {"x": x, "weight": taps, "bias": None if bias is None else bias.contiguous()}
     settings = {"DOWN": down, "UP": up, **_constants(taps, padding, tile, x, out)}
     grid, sizes = (divided_up(threads, _THREADS), strips), _sizes(x, out)
-    (out,) = launched(configured(kernels.depthwise_window, _THREADS // 32, 1), grid, {"out": out}, **tensors, **sizes, strip=divided_up(steps, strips), **settings)
+    (out,) = launched(
+        configured(kernels.depthwise_window, _THREADS // 32, 1),
+        grid,
+        {"out": out},
+        **tensors,
+        **sizes,
+        strip=divided_up(steps, strips),
+        **settings,
+    )
     return out.permute(0, 3, 1, 2)
 
 
@@ -83,7 +96,10 @@ def depthwise_weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor, strid
     """Of `weight` it takes only the size. There are no atomics, so the result is the same in every run."""
     gradient, x, taps = _pixels(gradient), _pixels(x), weight[:, 0].permute(1, 2, 0)
     tile = _tile(taps, hint(gradient.size(2)), stride, "weight")
-    tiles, steps = divided_up(gradient.size(2), tile.columns), divided_up(x.size(1) + padding[0], stride) - padding[0] // stride
+    tiles, steps = (
+        divided_up(gradient.size(2), tile.columns),
+        divided_up(x.size(1) + padding[0], stride) - padding[0] // stride,
+    )
     threads, images = tiles * (taps.size(2) // tile.vector), hint(x.size(0))
     groups = divided_up(images, max(1, round(images * hint(threads) / tile.threads)))
     strips = _strips(steps, groups * threads, tile, taps.size(0))
@@ -91,5 +107,13 @@ def depthwise_weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor, strid
     sizes = {**_sizes(x, gradient), "strip": divided_up(steps, strips), "groups": groups}
     settings = {"DOWN": stride, **_constants(taps, padding, tile, x, gradient, parts)}
     grid = divided_up(groups * threads, _THREADS), strips
-    (parts,) = launched(configured(kernels.depthwise_weight_sums, _THREADS // 32, 1), grid, {"out": parts}, x=x, gradient=gradient, **sizes, **settings)
+    (parts,) = launched(
+        configured(kernels.depthwise_weight_sums, _THREADS // 32, 1),
+        grid,
+        {"out": parts},
+        x=x,
+        gradient=gradient,
+        **sizes,
+        **settings,
+    )
     return parts.sum(0).permute(2, 0, 1)[:, None].to(weight.dtype)

@@ -17,7 +17,9 @@ def few_rows(graph: Graph) -> int:
     """On a GPU, a matmul of up to 4 rows becomes a reduction, which Inductor fuses with its neighbours."""
     count = 0
     for node, call in calls(graph, "mm", "addmm"):
-        left, bias, result = (call.mat1, call.input, value(node)) if hasattr(call, "mat1") else (call.input, None, value(node))
+        left, bias, result = (
+            (call.mat1, call.input, value(node)) if hasattr(call, "mat1") else (call.input, None, value(node))
+        )
         if result.device.type != "cuda" or result.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             continue
         if (getattr(call, "alpha", 1), getattr(call, "beta", 1)) != (1, 1) or value(left).dtype != result.dtype:
