@@ -11,6 +11,7 @@ from toolkit.passes.builtin.embedding_gradient import embedding_gradient
 from toolkit.passes.builtin.few_rows import few_rows
 from toolkit.passes.builtin.fold_batch_norm import fold_batch_norm
 from toolkit.passes.builtin.fused_attention import fused_attention
+from toolkit.passes.builtin.fused_depthwise import fused_depthwise
 from toolkit.passes.builtin.grouped_heads import grouped_heads
 from toolkit.passes.builtin.max_pool_gradient import max_pool_gradient
 from toolkit.passes.builtin.merge_projections import merge_projections
@@ -31,6 +32,7 @@ BUILT_IN: dict[str, Pass] = {
         merge_projections,
         pad_matmuls,
         patch_convolution,
+        fused_depthwise,
         fold_batch_norm,
         pad_stem,
         embedding_gradient,

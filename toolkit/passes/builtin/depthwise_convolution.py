@@ -17,7 +17,7 @@ def depthwise_convolution(graph: Graph) -> int:
     """A depthwise convolution on a GPU becomes a Triton kernel, and so does each of its two gradients."""
     count = 0
     for node, call in calls(graph, "convolution", "convolution_backward"):
-        if not _fits(call):
+        if call.transposed or not kernels_fit(call, value(call.input).dtype):
             continue
         from toolkit.passes.builtin import depthwise_launches as launches  # it needs Triton
 
@@ -37,9 +37,9 @@ def depthwise_convolution(graph: Graph) -> int:
     return count
 
 
-def _fits(call: SimpleNamespace) -> bool:
+def kernels_fit(call: SimpleNamespace, dtype: torch.dtype) -> bool:
     x, shape = value(call.input), value(call.weight).shape
-    if x.device.type != "cuda" or x.dtype not in (torch.float16, torch.bfloat16, torch.float32) or call.transposed:
+    if x.device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return False
     if len(shape) != 4 or not all(isinstance(n, int) for n in (*shape, *call.stride, *call.padding, *call.dilation)):
         return False

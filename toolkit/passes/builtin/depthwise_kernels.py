@@ -38,12 +38,39 @@ def _load_rows(image, top, left, height, width, C: tl.constexpr, ROWS: tl.conste
 
 
 @triton.jit
-def _store_row(image, values, row, left, first, end, width, C: tl.constexpr):
+def _activated(x, KIND: tl.constexpr):
+    """`KIND` counts from 1 through `fused_depthwise.ACTIVATIONS`. NaN stays NaN."""
+    if KIND == 1:
+        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    elif KIND == 2:
+        x = tl.minimum(tl.maximum(x, 0.0, tl.PropagateNan.ALL), 6.0, tl.PropagateNan.ALL)
+    elif KIND == 3:
+        x *= tl.minimum(tl.maximum(x * (1 / 6) + 0.5, 0.0), 1.0)
+    elif KIND == 4:
+        x *= tl.sigmoid(x)
+    return x
+
+
+@triton.jit
+def _normed(rows, gain, shift, top, left, height, width, ACTIVATION: tl.constexpr):
+    """The padding stays zero."""
+    results = ()
+    for i in tl.static_range(len(rows)):
+        limit, row = tl.where((top + i >= 0) & (top + i < height), width, 0).to(tl.uint32), ()
+        for j in tl.static_range(len(rows[i])):
+            normed = _activated(rows[i][j].to(tl.float32) * gain + shift, ACTIVATION)
+            row += (tl.where((left + j).to(tl.uint32) < limit, normed, 0.0),)
+        results += (row,)
+    return results
+
+
+@triton.jit
+def _store_row(image, values, row, left, first, end, width, C: tl.constexpr, ACTIVATION: tl.constexpr):
     """Only a row from `first` up to `end`."""
     start = image + (row * width + left) * C
     limit = tl.where((row >= first) & (row < end), width, 0)
     for j in tl.static_range(len(values)):
-        tl.store(start + j * C, values[j], left + j < limit)
+        tl.store(start + j * C, _activated(values[j], ACTIVATION), left + j < limit)
 
 
 @triton.jit
@@ -73,14 +100,15 @@ def _correlate(sums, values, taps, STRIDE: tl.constexpr, DILATION: tl.constexpr,
 
 @triton.jit
 def depthwise_window(
-    x, weight, bias, out, images, height, width, out_height, out_width, strip,
+    x, weight, bias, norm, out, images, height, width, out_height, out_width, strip,
     C: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
-    DOWN: tl.constexpr, UP: tl.constexpr,
+    DOWN: tl.constexpr, UP: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
     COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """`out[o] = bias + sum(weight[k] * x[(o * DOWN + k - P) / UP])` along both axes, over the whole quotients.
 
     `DOWN` is the stride of a convolution, and `UP` that of a transposed one. A step reads `DOWN` rows and ends `UP`.
+    With a `norm`, x is first scaled and shifted by its two rows, and goes through the activation `BEFORE`.
     """
     SPAN: tl.constexpr = ((COLUMNS - 1) * DOWN + KW - 1 - PW % UP) // UP + 1
     LAG: tl.constexpr = (UP + KH - 2 - PH % UP) // UP // DOWN  # the steps from a row's first term to its last
@@ -96,6 +124,8 @@ def depthwise_window(
     for i in tl.static_range(KH):
         taps += (_widened(_load_row(weight + channel + i * KW * C, 0, 0, 1, KW, C, KW)),)
     start = tl.load(bias + channel).to(tl.float32) if bias.dtype.is_ptr() else tl.zeros((THREADS, VECTOR), tl.float32)
+    if norm.dtype.is_ptr():
+        gain, shift = tl.load(norm + channel), tl.load(norm + C + channel)
     fresh = _repeated(_repeated(start, COLUMNS), UP)
     pending = _repeated(fresh[0], LAG * UP)
 
@@ -110,6 +140,8 @@ def depthwise_window(
             ahead = _load_rows(x, (step + 1) * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
         else:
             values = _load_rows(x, step * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
+        if norm.dtype.is_ptr():
+            values = _normed(values, gain, shift, step * DOWN - PH // UP, left, rows, width, BEFORE)
         begun, sums = pending + fresh, ()
         for n in tl.static_range((LAG + 1) * UP):
             total = begun[n]
@@ -120,10 +152,10 @@ def depthwise_window(
                     )
             sums += (total,)
         for n in tl.static_range(UP):
-            _store_row(out, sums[n], (step - LAG) * UP + n, out_left, first * UP, out_rows, out_width, C)
+            _store_row(out, sums[n], (step - LAG) * UP + n, out_left, first * UP, out_rows, out_width, C, AFTER)
         pending = sums[UP:]
     for row in range((end - LAG) * UP, last * UP):
-        _store_row(out, pending[0], row, out_left, first * UP, out_rows, out_width, C)
+        _store_row(out, pending[0], row, out_left, first * UP, out_rows, out_width, C, AFTER)
         pending = pending[1:] + pending[:1]
 
 
@@ -168,4 +200,4 @@ def depthwise_weight_sums(
             sums, earlier = updated, recent[1:]
     out += ((tl.program_id(1) * groups + group) * tiles + tile) * (KH * KW * C) + channel
     for i in tl.static_range(KH):
-        _store_row(out + i * KW * C, sums[i], 0, 0, 0, tl.where(group < groups, 1, 0), KW, C)
+        _store_row(out + i * KW * C, sums[i], 0, 0, 0, tl.where(group < groups, 1, 0), KW, C, 0)

@@ -31,12 +31,17 @@ def fold_batch_norm(graph: Graph) -> int:
     return count
 
 
+def scale_and_shift(statistics: tuple[Any, ...], bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Of adding a bias and then normalising, in float32 or wider."""
+    mean, variance, gain, shift, eps = statistics
+    scale = (variance.to(wide(dtype)) + eps).rsqrt() * (1 if gain is None else gain)
+    return scale, ((0 if bias is None else bias) - mean.to(wide(dtype))) * scale + (0 if shift is None else shift)
+
+
 def folded_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, statistics: tuple[Any, ...], dtype: torch.dtype, *settings: Any
 ) -> Tensor:
-    mean, variance, gain, shift, eps = statistics
-    scale = (variance.to(wide(dtype)) + eps).rsqrt() * (1 if gain is None else gain)
-    shift = ((0 if bias is None else bias) - mean.to(wide(dtype))) * scale + (0 if shift is None else shift)
+    scale, shift = scale_and_shift(statistics, bias, dtype)
     with torch.autocast(x.device.type, enabled=False):
         result = F.conv2d(x.to(dtype), (weight * scale[:, None, None, None]).to(dtype), None, *settings)
     return (result + shift[:, None, None]).to(dtype)
