@@ -1,9 +1,30 @@
 import pytest
 import torch
 
+from toolkit.emulator.launching import run_jit
+from toolkit.passes.builtin import attention_launches, depthwise_launches
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         yield
+
+
+@pytest.fixture
+def emulated_launches(monkeypatch):
+    """The built-in passes' kernels run straight in the emulator, with no graph to compile. Outputs start as NaN."""
+
+    def launched(kernel, grid, outputs, **arguments):
+        outputs = {name: each.fill_(torch.nan) for name, each in outputs.items()}
+        given = {name: 0 if each is None else each for name, each in arguments.items()} | outputs
+        run_jit(
+            kernel,
+            tuple(grid),
+            **{name: each.detach() if torch.is_tensor(each) else each for name, each in given.items()},
+        )
+        return [*outputs.values()]
+
+    for module in (attention_launches, depthwise_launches):
+        monkeypatch.setattr(module, "launched", launched)

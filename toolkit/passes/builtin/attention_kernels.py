@@ -6,6 +6,9 @@ A bias has -inf for keys up to a whole step. Strides are named after their tenso
 Results are laid out by batch, row and head.
 """
 
+# Triton reads annotations itself, and its tuples are not Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

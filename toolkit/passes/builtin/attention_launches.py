@@ -166,7 +166,13 @@ def attention_in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     shape = *query.shape[:3], divided_up(keys, block)
     sizes = {"parts": (*shape, widths["D"]), "tops": (*shape, 1), "totals": (*shape, 1)}
     outputs = {name: query.new_empty(size, dtype=torch.float32) for name, size in sizes.items()}
-    arguments = {**_strided(k=key, v=value, bias=mask), **widths, "heads": heads, "queries": queries, "keys": keys}
+    arguments: dict[str, Any] = {
+        **_strided(k=key, v=value, bias=mask),
+        **widths,
+        "heads": heads,
+        "queries": queries,
+        "keys": keys,
+    }
     arguments |= {"ROWS": max(16, triton.next_power_of_2(widths["GROUP"] * queries)), "BLOCK": block}
     arguments |= {"SCALE": widths["D"] ** -0.5 if scale is None else scale, "q": query.contiguous()}
     kernel = configured(kernels.attention_parts, 4, 1)

@@ -1,4 +1,4 @@
-"""Attention of a few queries over a cache, where a kernel that gives each head one program leaves most of a GPU idle."""
+"""Attention of a few queries over a cache, where one program for each head leaves most of a GPU idle."""
 
 import torch
 from torch import Tensor

@@ -5,6 +5,9 @@ registers, so each value that it loads serves up to `KH * KW` multiply-adds. Tri
 so a row is a tuple of tensors, each of them `THREADS` by `VECTOR`.
 """
 
+# Triton reads annotations itself, and its tuples are not Python's.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -57,7 +57,9 @@ def _strips(steps: Any, threads: Any, tile: Tile, least: int) -> int:
     return max(1, min(round(tile.threads / hint(threads)), hint(steps) // least))
 
 
-def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, size: Any, padding: list[int], down: int, up: int, **fused: Any) -> Tensor:
+def _slide(
+    x: Tensor, weight: Tensor, bias: Tensor | None, size: Any, padding: list[int], down: int, up: int, **fused: Any
+) -> Tensor:
     x, taps = _pixels(x), weight[:, 0].permute(1, 2, 0).contiguous()
     out = x.new_empty(x.size(0), *size, taps.size(2))
     tile = _tile(taps, hint(size[1]), down * up, "transposed" if up > 1 else "forward")
@@ -67,7 +69,15 @@ def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, size: Any, padding: l
     )
     strips = _strips(steps, threads, tile, taps.size(0))
     tensors = {"x": x, "weight": taps, "bias": None if bias is None else bias.contiguous()}
-    settings = {"DOWN": down, "UP": up, "norm": None, "BEFORE": 0, "AFTER": 0, **fused, **_constants(taps, padding, tile, x, out)}
+    settings = {
+        "DOWN": down,
+        "UP": up,
+        "norm": None,
+        "BEFORE": 0,
+        "AFTER": 0,
+        **fused,
+        **_constants(taps, padding, tile, x, out),
+    }
     grid, sizes = (divided_up(threads, _THREADS), strips), _sizes(x, out)
     (out,) = launched(
         configured(kernels.depthwise_window, _THREADS // 32, 1),

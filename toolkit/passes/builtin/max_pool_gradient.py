@@ -61,7 +61,12 @@ class _MaxPool(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         total: Any = 0
         for shifts in itertools.product(*(range(_overlap(window, stride)) for _, _, window, stride, _ in ctx.axes)):
-            terms, offsets, own, is_inside = gradient, ctx.saved_tensors[0], 0, True
+            terms, offsets, own = (
+                gradient,
+                ctx.saved_tensors[0],
+                torch.zeros((), dtype=torch.int64, device=gradient.device),
+            )
+            is_inside = own == 0
             for shift, (axis, size, window, stride, padding) in zip(shifts, ctx.axes, strict=True):
                 terms, offsets = (_spread(each, axis, size, stride, padding, shift) for each in (terms, offsets))
                 place = (torch.arange(size, device=gradient.device) + padding) % stride + shift * stride
