@@ -1,5 +1,6 @@
 """The built-in passes on a real GPU, where cuDNN, flash and flex attention are the real kernels."""
 
+import functools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from tests.passes.harness import assert_accurate, results
 from toolkit import passes
+from toolkit.numerics.distances import relative_difference
 
 pytestmark = pytest.mark.gpu
 
@@ -48,3 +50,27 @@ def test_the_chunked_loss_needs_a_part_of_the_memory():
     before = torch.cuda.memory_allocated()
     fast(*args).backward()
     assert torch.cuda.max_memory_allocated() - before < 0.4 * 8192 * 32001 * 2
+
+
+def test_attention_skips_padding_and_decodes():
+    def both(q, k, v, seen):
+        last = [each.detach() for each in (q[:, :, -1:], k, v)]
+        attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+        return attend(q, k, v, seen), attend(*last, seen[:, :, -1:])
+
+    lengths = torch.tensor([70, 300], device="cuda")[:, None, None, None]
+    seen = (torch.arange(300, device="cuda") < lengths).expand(2, 1, 300, 300).tril()
+    args = *halves((2, 8, 300, 64), *[(2, 2, 300, 64)] * 2), seen
+    fast = passes.apply(both, ["decode_attention", "block_attention"])
+    for got, exact in zip(results(fast, args), results(both, args, wide=True), strict=True):
+        assert relative_difference([got], [exact]) < 2**-7
+    assert fast.matches == {"decode_attention": 1, "block_attention": 1}
+
+
+@pytest.mark.parametrize(("window", "stride"), [(7, 1), (5, 2), (3, 2)])
+def test_depthwise_kernels(window, stride):
+    convolve = lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, None, stride, window // 2, groups=72)
+    args = halves((5, 30, 27, 72), (72, 1, window, window))
+    fast = passes.apply(convolve, ["depthwise_convolution"])
+    assert_accurate(results(fast, args), convolve, args)
+    assert fast.matches == {"depthwise_convolution": 3}
