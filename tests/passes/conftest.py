@@ -1,6 +1,9 @@
+import logging
+
 import pytest
 import torch
 
+from toolkit._seam.inductor.kernel_calls import with_flags
 from toolkit.emulator.launching import run_jit
 from toolkit.passes.builtin import attention_launches, depthwise_launches
 
@@ -12,13 +15,26 @@ def seeded():
         yield
 
 
+@pytest.fixture(autouse=True)
+def kernels_are_understood():
+    """If torch cannot tell which arguments a kernel writes, it only logs that, and takes all for written."""
+
+    def fail(record):
+        assert record.levelno < logging.WARNING, record.exc_info
+
+    log = logging.getLogger("torch._dynamo")
+    log.addFilter(fail)
+    yield
+    log.removeFilter(fail)
+
+
 @pytest.fixture
 def emulated_launches(monkeypatch):
     """The built-in passes' kernels run straight in the emulator, with no graph to compile. Outputs start as NaN."""
 
     def launched(kernel, grid, outputs, **arguments):
         outputs = {name: each.fill_(torch.nan) for name, each in outputs.items()}
-        given = {name: 0 if each is None else each for name, each in arguments.items()} | outputs
+        given = with_flags(kernel, arguments | outputs)
         run_jit(
             kernel,
             tuple(grid),

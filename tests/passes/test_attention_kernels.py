@@ -107,10 +107,10 @@ def test_masked_and_written_out_attention_are_replaced_under_dynamic_shapes():
         q, k, v = q[:, :1].detach(), k.detach(), v.detach()
         written = (q @ k.mT / 4).masked_fill(~seen, -1e9).softmax(-1) @ v
         narrow, wide = (attend(*map(change, (q, k, v)), seen) for change in (lambda x: x[..., :8], torch.Tensor.float))
-        return changed, written, narrow, wide.to(HALF), attend(q, k, v), attend(q, k, v, causal)
+        return changed, written, narrow, wide.to(HALF), attend(q, k, v, causal)
 
     matches = check_emulated(["block_attention"], several, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
-    assert matches == {"block_attention": 2}
+    assert matches == {"block_attention": 3}
 
 
 @pytest.mark.parametrize("kind", [None, torch.bool, HALF], ids=str)
@@ -122,16 +122,24 @@ def test_decoding_joins_blocks_of_which_some_or_all_are_hidden(kind):
     assert_accurate([split_attention(*args, None, HALF)], lambda *args: attend(*args, enable_gqa=True), args)
 
 
-def test_a_decoding_step_under_dynamic_shapes():
-    def step(q, k, v, seen, w, b):
-        row = attend(q[:1, :, :1], repeated(k[:1]), repeated(v[:1]), seen[:1]).flatten(1)
-        many, causal = attend(q, repeated(k), repeated(v)), attend(q[:, :2, :1], k, v, is_causal=True)
-        return F.linear(row, w, b), F.linear(row.expand(3, -1) * 2, w), F.linear(many.flatten(0, 2), w[:, :16]), causal
+def test_decoding_under_dynamic_shapes():
+    def step(q, k, v, seen):
+        row = attend(q[:, :, :1], repeated(k), repeated(v), seen)
+        return row, attend(q, k, v, enable_gqa=True), attend(q[:, :2, :1], k, v, is_causal=True)
 
-    weights = randn(10, 64, dtype=HALF, grad=False), randn(10, dtype=HALF, grad=False)
-    args = *qkv(9, 150, 4, 2, grad=False), padding(150, 100, 150), *weights
-    matches = check_emulated(["decode_attention", "few_rows"], step, *args, dynamic=True)
-    assert matches == {"decode_attention": 1, "few_rows": 2}
+    args = *qkv(9, 150, 4, 2, grad=False), padding(150, 100, 150)
+    assert check_emulated(["decode_attention"], step, *args, dynamic=True) == {"decode_attention": 1}
+
+
+def test_linear_layers_on_few_rows_share_launches():
+    def step(x, many, a, b, c, bias):
+        four = [F.linear(x, weight, *rest) for weight, *rest in [(a,), (b, bias), (c,), (a, bias[:1])]]
+        return four, F.linear(x[:1, 1] * 2, a), F.linear(many, a), F.linear(x, a * 2), four[1] @ b
+
+    shapes = (1, 3, 1100), (5, 1100), (8, 1100), (6, 1100), (12, 1100), (6,)
+    assert check_emulated(["few_rows"], step, *(randn(*each, dtype=HALF, grad=False) for each in shapes)) == {
+        "few_rows": 5
+    }
 
 
 def test_only_repeats_of_each_head_in_turn_are_dropped():

@@ -18,11 +18,11 @@ def images(*shape, dtype=torch.float32, grad=True):
 @pytest.mark.parametrize(
     ("shape", "window", "stride", "padding"),
     [
-        ((3, 12, 17, 9), (3, 3), 1, [1, 1]),
-        ((1, 6, 16, 5), (7, 7), 1, [3, 3]),
+        ((3, 12, 7, 9), (3, 3), 1, [1, 1]),
+        ((1, 2, 3, 5), (7, 7), 1, [3, 3]),
         ((2, 3, 1, 1), (5, 3), 1, [4, 2]),
-        ((2, 4, 14, 10), (3, 3), 2, [0, 0]),  # no window holds the last row and column
-        ((2, 4, 23, 9), (5, 4), 2, [2, 1]),
+        ((2, 4, 8, 10), (3, 3), 2, [0, 0]),  # no window holds the last row and column
+        ((1, 4, 21, 9), (5, 4), 2, [2, 1]),
         ((2, 2, 6, 7), (4, 3), 2, [3, 2]),
     ],
     ids=str,

@@ -41,8 +41,8 @@ def _store(out, values, batch, head, rows, heads, length, D: tl.constexpr):
 
 
 @triton.jit
-def _span(spans, mask, block, length, others, BLOCK: tl.constexpr):
-    if not spans.dtype.is_ptr():
+def _span(spans, mask, block, length, others, BLOCK: tl.constexpr, HAS_BITS: tl.constexpr):
+    if not HAS_BITS:
         span = 0, tl.maximum(tl.cdiv(others, 64), 1), 0, 0
     else:
         start = spans + (mask * tl.cdiv(length, BLOCK) + block) * 4
@@ -51,8 +51,8 @@ def _span(spans, mask, block, length, others, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _hide(scores, bits, mask, rows, step, span, length, others):
-    if bits.dtype.is_ptr():
+def _hide(scores, bits, mask, rows, step, span, length, others, HAS_BITS: tl.constexpr):
+    if HAS_BITS:
         padded = tl.cdiv(length, rows.shape[0]) * rows.shape[0]
         words = bits + (mask * tl.cdiv(others, 64) + step) * 2 * padded + rows
         if (step < span[2]) | (step >= span[3]):
@@ -68,10 +68,11 @@ def attention_forward(
     q_b, q_h, q_r, k_b, k_h, k_r, v_b, v_h, v_r, bias_b, bias_h, bias_r, mask_b, mask_h,
     SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_BITS: tl.constexpr, HAS_DRAWS: tl.constexpr,
 ):  # fmt: skip
     """`log_sums` are to base 2. A row that hides every key gives zeros, and a `log_sums` of infinity."""
     LOG2E: tl.constexpr = 1.4426950408889634
-    FACTOR: tl.constexpr = LOG2E if bias.dtype.is_ptr() else SCALE * LOG2E
+    FACTOR: tl.constexpr = LOG2E if HAS_BIAS else SCALE * LOG2E
     query_end = None if IS_EVEN else queries
     key_end = None if IS_EVEN else keys
     batch, head, block = _place(queries, heads, BLOCK, True)
@@ -79,23 +80,23 @@ def attention_forward(
     query = _load(q + batch * q_b + head * q_h, rows, q_r, query_end, D, WIDTH)
     k += batch * k_b + head // GROUP * k_h
     v += batch * v_b + head // GROUP * v_h
-    if draws.dtype.is_ptr():
+    if HAS_DRAWS:
         factor = tl.load(factors + pair * queries + rows, _below(rows, query_end))[:, None]
     top, total = tl.full((BLOCK,), -1e9, tl.float32), tl.zeros((BLOCK,), tl.float32)
     result = tl.zeros((BLOCK, WIDTH), tl.float32)
-    span = _span(spans, mask, block, queries, keys, BLOCK)
+    span = _span(spans, mask, block, queries, keys, BLOCK, HAS_BITS)
     for step in range(span[0], span[1]):
         columns = step * 64 + tl.arange(0, 64)
         scores = tl.dot(query, _load(k, columns, k_r, key_end, D, WIDTH).T)
-        if bias.dtype.is_ptr():
+        if HAS_BIAS:
             at = bias + batch * bias_b + head * bias_h + rows[:, None] * bias_r + columns[None, :]
             added = tl.load(at, _below(rows[:, None], query_end), 0.0)
             scores = scores * SCALE + added.to(tl.float32)
-        scores = _hide(scores, bits, mask, rows, step, span, queries, keys)
+        scores = _hide(scores, bits, mask, rows, step, span, queries, keys, HAS_BITS)
         higher = tl.maximum(top, tl.max(scores, 1) * FACTOR)
         weights, decay = tl.exp2(scores * FACTOR - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * decay + tl.sum(weights, 1)
-        if draws.dtype.is_ptr():
+        if HAS_DRAWS:
             draw = tl.load(draws + pair * keys + columns, _below(columns, key_end))[None, :]
             # With a constant zero, LLVM would choose after the cast, and pack each pair of values twice.
             weights = tl.where(factor * draw >= THRESHOLD, weights, decay[:, None] * 0.0)
@@ -115,6 +116,7 @@ def attention_query_gradient(
     bias_b, bias_h, bias_r, mask_b, mask_h,
     SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_BITS: tl.constexpr, HAS_DRAWS: tl.constexpr, HAS_BY_SCORE: tl.constexpr,
 ):  # fmt: skip
     """`g` is the gradient of `out`. `means` and `by_score` are `KEPT` times their true values."""
     LOG2E: tl.constexpr = 1.4426950408889634
@@ -130,29 +132,29 @@ def attention_query_gradient(
     log_sum = tl.load(log_sums + pair * queries + rows, _below(rows, query_end), 0.0)
     k += batch * k_b + head // GROUP * k_h
     v += batch * v_b + head // GROUP * v_h
-    if draws.dtype.is_ptr():
+    if HAS_DRAWS:
         factor = tl.load(factors + pair * queries + rows, _below(rows, query_end))[:, None]
     result = tl.zeros((BLOCK, WIDTH), tl.float32)
-    span = _span(spans, mask, block, queries, keys, BLOCK)
+    span = _span(spans, mask, block, queries, keys, BLOCK, HAS_BITS)
     for step in range(span[0], span[1]):
         columns = step * 64 + tl.arange(0, 64)
         inside = _below(rows[:, None], query_end)
         key = _load(k, columns, k_r, key_end, D, WIDTH)
         scores = tl.dot(query, key.T)
         by_weight = tl.dot(gradient, _load(v, columns, v_r, key_end, D, WIDTH).T)
-        if bias.dtype.is_ptr():
+        if HAS_BIAS:
             added = tl.load(
                 bias + batch * bias_b + head * bias_h + rows[:, None] * bias_r + columns[None, :], inside, 0.0
             )
             scores = scores * (SCALE * LOG2E) + (added.to(tl.float32) * LOG2E - log_sum[:, None])
         else:
             scores = scores * (SCALE * LOG2E) - log_sum[:, None]
-        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, queries, keys))
-        if draws.dtype.is_ptr():
+        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, queries, keys, HAS_BITS))
+        if HAS_DRAWS:
             draw = tl.load(draws + pair * keys + columns, _below(columns, key_end))[None, :]
             by_weight = tl.where(factor * draw >= THRESHOLD, by_weight, 0.0)
         slopes = (weights * (by_weight - mean[:, None])).to(query.dtype)
-        if by_score.dtype.is_ptr():
+        if HAS_BY_SCORE:
             tl.store(
                 by_score + (pair * queries + rows[:, None]) * (tl.cdiv(keys, 64) * 64) + columns[None, :],
                 slopes,
@@ -169,6 +171,7 @@ def attention_key_gradient(
     bias_b, bias_h, bias_r, mask_b, mask_h,
     SCALE: tl.constexpr, KEPT: tl.constexpr, THRESHOLD: tl.constexpr, GROUP: tl.constexpr,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_BITS: tl.constexpr, HAS_DRAWS: tl.constexpr,
 ):  # fmt: skip
     """Scores and the mask are transposed here. Each head of the queries gives gradients of its own."""
     LOG2E: tl.constexpr = 1.4426950408889634
@@ -180,10 +183,10 @@ def attention_key_gradient(
     value = _load(v + batch * v_b + head // GROUP * v_h, rows, v_r, key_end, D, WIDTH)
     q += batch * q_b + head * q_h
     g += batch * g_b + head * g_h
-    if draws.dtype.is_ptr():
+    if HAS_DRAWS:
         draw = tl.load(draws + pair * keys + rows, _below(rows, key_end))[:, None]
     key_sum, value_sum = tl.zeros((BLOCK, WIDTH), tl.float32), tl.zeros((BLOCK, WIDTH), tl.float32)
-    span = _span(spans, mask, block, keys, queries, BLOCK)
+    span = _span(spans, mask, block, keys, queries, BLOCK, HAS_BITS)
     for step in range(span[0], span[1]):
         columns = step * 64 + tl.arange(0, 64)
         query, gradient = _load(q, columns, q_r, query_end, D, WIDTH), _load(g, columns, g_r, query_end, D, WIDTH)
@@ -191,7 +194,7 @@ def attention_key_gradient(
         mean = tl.load(means + pair * queries + columns, _below(columns, query_end), 0.0)[None, :]
         scores = tl.dot(key, query.T)
         by_weight = tl.dot(value, gradient.T)
-        if bias.dtype.is_ptr():
+        if HAS_BIAS:
             at = bias + batch * bias_b + head * bias_h + columns[None, :] * bias_r + rows[:, None]
             added = tl.load(
                 at,
@@ -202,9 +205,9 @@ def attention_key_gradient(
             scores = scores * (SCALE * LOG2E) + (added.to(tl.float32) * LOG2E - log_sum)
         else:
             scores = scores * (SCALE * LOG2E) - log_sum
-        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, keys, queries))
+        weights = tl.exp2(_hide(scores, bits, mask, rows, step, span, keys, queries, HAS_BITS))
         kept = weights
-        if draws.dtype.is_ptr():
+        if HAS_DRAWS:
             factor = tl.load(factors + pair * queries + columns, _below(columns, query_end))[None, :]
             kept = tl.where(factor * draw >= THRESHOLD, weights, 0.0)
             slopes = kept * by_weight - weights * mean
@@ -221,7 +224,7 @@ def attention_parts(
     q, k, v, bias, parts, tops, totals, heads, queries, keys,
     k_b, k_h, k_r, v_b, v_h, v_r, bias_b, bias_h, bias_r,
     SCALE: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, HAS_BIAS: tl.constexpr,
 ):  # fmt: skip
     """A few queries on one block of keys. `heads` counts those of the keys, each with `GROUP` heads of queries."""
     batch, head, block = _place(keys, heads, BLOCK, False)
@@ -230,7 +233,7 @@ def attention_parts(
     key = _load(k + batch * k_b + head * k_h, columns, k_r, keys, D, WIDTH)
     value = _load(v + batch * v_b + head * v_h, columns, v_r, keys, D, WIDTH)
     scores = tl.dot(query, key.T) * SCALE
-    if bias.dtype.is_ptr():
+    if HAS_BIAS:
         start = bias + batch * bias_b + (head * GROUP + rows // queries) * bias_h + rows % queries * bias_r
         scores += tl.load(start[:, None] + columns[None, :], (rows[:, None] < count) & (columns[None, :] < keys), 0.0)
     scores = tl.where(columns[None, :] < keys, scores, -float("inf"))

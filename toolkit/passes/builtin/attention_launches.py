@@ -24,7 +24,7 @@ class _Attention(NamedTuple):
 
 def _config(kind: str, width: int, length: Any) -> tuple[int, int, int]:
     """The block, warps and stages."""
-    return 64, 4, 3 if width <= 64 else 2
+    return 64, 4, 3 if width == 64 else 2
 
 
 def attention_in_blocks(

@@ -1,4 +1,4 @@
-"""Attention with a mask, a bias or dropout, for which PyTorch's fused kernels do more work than is needed."""
+"""Attention in Triton, for PyTorch's fused kernels do more work than is needed under a mask, a bias or dropout."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,7 @@ _WIDEST = 128
 
 @graph_pass(stage="pre_grad")
 def block_attention(graph: Graph) -> int:
-    """Attention with a mask or dropout runs in Triton kernels, which skip each block that this call's mask hides."""
+    """Attention runs in Triton kernels, which skip each block that this call's mask hides."""
     count = sum(_replace_fused(node, call) for node, call in calls(graph, "scaled_dot_product_attention"))
     return count + sum(_replace_written(node) for node, _ in calls(graph, *PRODUCTS))
 
@@ -32,7 +32,7 @@ def _replace_fused(node: Node, call: SimpleNamespace) -> bool:
     if not _fits(value(call.query), value(call.key), value(call.value), dtype, dropout, scale):
         return False
     mask, is_causal = mask_of(call, node)
-    if (mask is None and not dropout) or (mask is not None and is_causal):
+    if mask is not None and is_causal:
         return False
     # Only autocast rounds a wider bias.
     if mask is not None and value(mask).dtype not in (torch.bool, dtype) and not _has_autocast(node):
@@ -53,7 +53,7 @@ def _replace_written(node: Node) -> bool:
     (*operands, bias), options = found
     query, key, values = (fake if fake.ndim == 4 else fake[None] for fake in map(value, operands))
     (scale, cap), dropout = options["scaling"], options["dropout_p"]
-    if cap is not None or not (bias or dropout):
+    if cap is not None:
         return False
     if not _fits(query, key.mT if options["keys_last"] else key, values, options["dtype"], dropout, scale):
         return False

@@ -106,6 +106,7 @@ def depthwise_window(
     x, weight, bias, norm, out, images, height, width, out_height, out_width, strip,
     C: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
     DOWN: tl.constexpr, UP: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_NORM: tl.constexpr,
     COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """`out[o] = bias + sum(weight[k] * x[(o * DOWN + k - P) / UP])` along both axes, over the whole quotients.
@@ -126,8 +127,8 @@ def depthwise_window(
     taps = ()
     for i in tl.static_range(KH):
         taps += (_widened(_load_row(weight + channel + i * KW * C, 0, 0, 1, KW, C, KW)),)
-    start = tl.load(bias + channel).to(tl.float32) if bias.dtype.is_ptr() else tl.zeros((THREADS, VECTOR), tl.float32)
-    if norm.dtype.is_ptr():
+    start = tl.load(bias + channel).to(tl.float32) if HAS_BIAS else tl.zeros((THREADS, VECTOR), tl.float32)
+    if HAS_NORM:
         gain, shift = tl.load(norm + channel), tl.load(norm + C + channel)
     fresh = _repeated(_repeated(start, COLUMNS), UP)
     pending = _repeated(fresh[0], LAG * UP)
@@ -143,7 +144,7 @@ def depthwise_window(
             ahead = _load_rows(x, (step + 1) * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
         else:
             values = _load_rows(x, step * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
-        if norm.dtype.is_ptr():
+        if HAS_NORM:
             values = _normed(values, gain, shift, step * DOWN - PH // UP, left, rows, width, BEFORE)
         begun, sums = pending + fresh, ()
         for n in tl.static_range((LAG + 1) * UP):

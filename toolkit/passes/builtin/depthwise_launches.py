@@ -1,5 +1,6 @@
 """The tiles and grids of the depthwise kernels."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +25,17 @@ class Tile(NamedTuple):
 
 
 def _tile(taps: Tensor, width: int, stride: int, kind: str) -> Tile:
+    """These were the fastest on an H200. The window's registers leave a larger one no room for 16-byte loads."""
     size, channels = taps.size(0) * taps.size(1), taps.size(2)
-    vector = 4 if size <= 9 else 2
-    while channels % vector:
-        vector //= 2
-    return Tile(4, vector, 0, 50_000)
+    if size > 25 or (size > 9 and kind == "transposed"):
+        columns, vector, threads = 4, 2, 35_000
+    elif size > 9:  # a tile costs its own columns, and about two more for those that it shares
+        columns, vector, threads = min((7, 6, 5, 4), key=lambda each: divided_up(width, each) * (each + 2)), 2, 35_000
+    elif kind == "weight":
+        columns, vector, threads = (4, 4, 35_000) if stride == 1 else (4, 2, 70_000)
+    else:
+        columns, vector, threads = (2, 4, 70_000) if kind == "forward" and stride == 2 else (4, 4, 140_000)
+    return Tile(columns, math.gcd(vector, channels), 0, threads)
 
 
 def channels_last(images: Tensor) -> Tensor:
