@@ -206,7 +206,7 @@ def test_a_module_stays_a_module_and_survives_a_copy():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: passes.apply(product, ["attention"]), "They are: attention_masks, fused_attention"),
+        (lambda: passes.apply(product, ["attention"]), "They are: .*attention_masks, fused_attention"),
         (lambda: passes.apply(product, "attention_masks"), "Give a list"),
         (lambda: passes.apply(product, [swap]), "Decorate a function"),
         (lambda: passes.apply(["attention_masks"], product), "a function or module first"),

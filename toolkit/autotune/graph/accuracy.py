@@ -15,6 +15,7 @@ from toolkit import memory
 from toolkit._seam.profiling import OpHook, without_modes
 from toolkit.numerics import closeness
 from toolkit.numerics.distances import relative_difference
+from toolkit.passes.builtin.block_attention import attend_in_blocks
 from toolkit.passes.subgraphs import InputSource, ReplacedSubgraph, TensorSpec
 
 Form = Callable[..., Sequence[Tensor]]
@@ -25,6 +26,7 @@ _NOISE = 0.25
 # Where each takes its rate of dropout: the position, and the keyword.
 _RATES: dict[Any, tuple[int, str]] = {
     F.scaled_dot_product_attention: (4, "dropout_p"),
+    attend_in_blocks: (4, "dropout_p"),
     F.dropout: (1, "p"),
     torch.dropout: (1, "p"),
 }

@@ -14,8 +14,7 @@ from toolkit.views.profile_rows import grouped
 SLOW_CONVOLUTION, SLOW_KERNEL = 0.5, 0.75  # the floor's share of the time, under which each is a finding
 _CUDNN_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|nhwcAddPadding|tensorTransform")
 _CONVOLUTION_ADVICE = {
-    "Depthwise": "a Triton kernel through tk.define. At stride 1, the input's gradient is a forward convolution with "
-    "the filter flipped; passes.apply(fn, ['convolution_input_gradient']) does that.",
+    "Depthwise": "Triton kernels; passes.apply(fn, ['depthwise_convolution']) brings them.",
     "Patch": "a matmul over the patches; passes.apply(fn, ['patch_convolution']) does that.",
     "Few-channel": "pad the input's channels to a multiple of 8; passes.apply(fn, ['pad_stem']) does that.",
     "Channels-first": "memory_format=torch.channels_last, for the model and its input.",
