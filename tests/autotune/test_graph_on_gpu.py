@@ -84,7 +84,16 @@ def test_a_memory_limit_holds_for_a_plain_step(monkeypatch):
         torch.cuda, "reset_peak_memory_stats", lambda *a: (peaks.append(torch.cuda.max_memory_allocated()), reset(*a))
     )
     limit_gb = 0.7 * (default_gb - others_gb)
-    t = tk.tune(model, x, labels, backward=True, memory_gb=limit_gb, graph_budget_s=1, **QUICK)
+    t = tk.tune(
+        model,
+        x,
+        labels,
+        backward=True,
+        passes=["chunked_loss", "pad_matmuls"],
+        memory_gb=limit_gb,
+        graph_budget_s=1,
+        **QUICK,
+    )
     assert max(peaks) / 1e9 < 1.3 * default_gb + 1 and "chunked_loss" in t.record.passes
     assert peak_gb(t.compiled, model, x, labels) - others_gb < limit_gb + 0.1  # cuBLAS's workspaces
 

@@ -31,7 +31,7 @@ def _clean(name: str) -> Figures:
     """At its full depth, and an eighth of its batch."""
     torch.manual_seed(0)
     spec: Any = ZOO[name]
-    return _report(name, *replace(spec, batch=max(spec.batch // 8, min(spec.batch, 2)))())
+    return _report(name, *replace(spec, batch=max(spec.batch // 8, 1))())
 
 
 def _cost() -> Figures:

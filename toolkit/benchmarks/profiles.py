@@ -68,6 +68,7 @@ def _profile(name: str) -> Figures:
             compiled_at.append(time.perf_counter())
 
         step()
+        torch.cuda.empty_cache()
         p = tk.profile(model, *args, backward=backward)
         profile_s = time.perf_counter() - compiled_at[0]
         plain |= _plain_gpu(step)
