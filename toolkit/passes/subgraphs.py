@@ -147,10 +147,11 @@ class GraphChange:
                 self._replaced[old] = new
 
     def subgraphs(self) -> list[ReplacedSubgraph]:
-        """Results that share some of the new arithmetic are one subgraph."""
+        """Results that share some of the new arithmetic, or one of the old calls, are one subgraph."""
         groups: list[tuple[list[Node], set[Node]]] = []
         for old in sorted(self._replaced):
             olds, shared = [old], {n for n in self._new_side([old])[0] if any(map(_is_float, tensors_in(value(n))))}
+            shared |= {node for node in self._old_side([old])[0] if isinstance(value(node), (tuple, list))}
             for group in [group for group in groups if group[1] & shared]:
                 groups.remove(group)
                 olds, shared = group[0] + olds, group[1] | shared
