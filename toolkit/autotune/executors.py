@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from toolkit.autotune import ranks
 from toolkit.autotune.jobs import Launchable, Outcome
 from toolkit.autotune.measure import compiling
 from toolkit.autotune.measure.timers import LocalLink, Timer
@@ -42,11 +43,15 @@ class Executor(Protocol):
 class LocalExecutor:
     """This machine. By default, all of its cores, and all of its GPUs that are of the same model as the arguments'.
 
+    In a job of several ranks, each takes its own GPU and its share of the cores, and all tune a function together.
+    With `together=False`, one rank tunes a function that has no collectives by itself.
+
     >>> tk.tune(fn, x, executor=LocalExecutor(workers=4, gpus=[0]))
     """
 
     workers: int | None = None
     gpus: Sequence[int] | None = None
+    together: bool = True
 
     def __post_init__(self) -> None:
         if self.workers is not None and not (isinstance(self.workers, int) and 1 <= self.workers <= 1024):
@@ -58,12 +63,14 @@ class LocalExecutor:
             present = range(torch.cuda.device_count())
             if absent := [index for index in self.gpus or () if index not in present]:
                 raise ToolkitError(f"There is no GPU {absent[0]!r}: this machine has {len(present)}. Change gpus=.")
-            others = list(present if self.gpus is None else self.gpus)
+            others = list(self.gpus if self.gpus is not None else () if ranks.count() > 1 else present)
             if home.index in others:
                 others.remove(home.index)
             model = torch.cuda.get_device_name(home)
             indices = [home.index, *(index for index in others if torch.cuda.get_device_name(index) == model)]
-        return LocalWorkers(self.workers or cores(), [Timer(LocalLink(index)) for index in indices])
+        return LocalWorkers(
+            self.workers or max(1, cores() // ranks.on_this_machine()), [Timer(LocalLink(index)) for index in indices]
+        )
 
 
 class LocalWorkers:

@@ -2,19 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any
 
 from toolkit.autotune.result import Tuning
 from toolkit.autotune.settings import Settings
+from toolkit.autotune.shippable import Shippable
 from toolkit.errors import ToolkitError
 from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.tuning import DEFAULT, Config, SweepRecord
 from toolkit.views import sweep as views
 
+if TYPE_CHECKING:
+    from toolkit.compiler.plan import TunedPlan
 
-class Sweep(Result[SweepRecord]):
-    """`sweep[label]` is that shape's Tuning."""
+
+class Sweep(Result[SweepRecord], Shippable):
+    """`sweep[label]` is that shape's Tuning. With `dynamic=True` the sweep itself applies, to every size.
+
+    >>> fast = tk.tune(model, sweep={n: (ids[:, :n],) for n in (128, 512, 2048)}, dynamic=True).compiled
+    """
 
     def __init__(self, record: SweepRecord, live: Mapping[str, Tuning] | None = None) -> None:
         super().__init__(record)
@@ -24,6 +32,36 @@ class Sweep(Result[SweepRecord]):
 
     def __getitem__(self, label: object) -> Tuning:
         return self.tunings[str(label)]
+
+    @cached_property
+    def compiled(self) -> Any:
+        """The function as one compilation, in which each kernel launches the winner of the nearest swept size."""
+        from toolkit.compiler import callables
+
+        original, own = callables.split(next(iter(self.tunings.values())).compiled)
+        return self.apply(callables.apply(original, replace(own, tuned=None)))
+
+    def apply(self, fn: Any, options: Mapping[str, Any] | None = None, strict: bool = False) -> Any:
+        """`fn` as one compilation that picks winners by size. Outside the swept range it is right too, and warns."""
+        from toolkit._seam.inductor.backend import check_options
+        from toolkit.compiler import callables
+        from toolkit.compiler.plan import Plan
+
+        if not callable(fn):
+            raise ToolkitError(f"Apply a sweep to the function or module that was tuned, not a {type(fn).__name__}.")
+        return callables.apply(fn, Plan(check_options(options), tuned=replace(self.tuned_plan(), strict=strict)))
+
+    def tuned_plan(self) -> "TunedPlan":
+        """One compilation has one set of passes and settings: those that won on most shapes, or else on the last."""
+        if not all(tuning.record.dynamic for tuning in self.tunings.values()):
+            raise ToolkitError(
+                "This sweep has static sizes. Use sweep[label] for one shape, or tune with dynamic=True."
+            )
+        plans = [tuning.tuned_plan() for tuning in reversed(self.tunings.values())]
+        chosen = max(plans, key=lambda one: sum(one.plan.settings == other.plan.settings for other in plans))
+        return reduce(
+            lambda merged, other: other.beside(merged), [each for each in plans if each is not chosen], chosen
+        )
 
     def table(self) -> "display.DataFrame":
         """A row for each kernel and shape. `changed` marks a winner that measurably beats the previous shape's."""

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from toolkit.codegen.compilation import Compilation
-from toolkit.codegen.kernel import Kernel, complete
+from toolkit.codegen.kernel import EditedKernel, Kernel, complete
 from toolkit.codegen.profile_diff import between_profiles
 from toolkit.errors import ToolkitError
 from toolkit.records import files
@@ -32,7 +32,10 @@ def diff(before: Any, after: Any = None) -> Difference:
 
     >>> tk.diff(tk.inspect(fn, x, target="a100"), tk.inspect(fn, x, target="h100"))
     >>> tk.diff(tk.tune(fn, x))
+    >>> tk.diff(kernel.edit(source))
     """
+    if after is None and isinstance(before, EditedKernel):
+        before, after = before.original, before
     if after is None:
         return against_defaults(_opened(before))
     if isinstance(before, Kernel) and isinstance(after, Kernel):

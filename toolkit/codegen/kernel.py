@@ -1,5 +1,6 @@
 """A kernel of a compilation, which compiles itself when something asks for its binary."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from toolkit.codegen import building, findings, script
 from toolkit.errors import FileError, ToolkitError
+from toolkit.kernels.edits import Edit
 from toolkit.processes.failures import CompileFailed
 from toolkit.records import display
 from toolkit.records.base import Result
@@ -157,6 +159,34 @@ class Kernel(Result[KernelRecord]):
         kernel.binary  # noqa: B018  (a config that cannot compile raises here)
         return kernel
 
+    def edit(
+        self, source: str | os.PathLike[str], check: bool = True, tolerance: float | None = None
+    ) -> "EditedKernel":
+        """This kernel with the text of `.source` changed, or taken from a file. `.apply(fn)` runs a model with it.
+
+        It must keep its parameters and compile. With `check` it must also give the original's outputs on made-up
+        arguments, within a relative `tolerance`: on this GPU, or else in the emulator.
+
+        >>> fast = k.edit(k.source.replace("libdevice.exp(", "tl.exp(")).apply(model)
+        """
+        if not self.can_compile or self.target is None or self.record.graph is None:
+            raise ToolkitError(
+                f"{self.name} cannot be edited. Take a Triton kernel of a compiled graph, from tk.inspect in this "
+                "process, on a GPU or with target='h100'."
+            )
+        if tolerance is not None and not (isinstance(tolerance, (int, float)) and 0 <= tolerance < math.inf):
+            raise ToolkitError(f"tolerance={tolerance!r:.40} is no relative difference. Pass a number such as 1e-3.")
+        from toolkit.codegen import editing
+
+        original, edit = self.original if isinstance(self, EditedKernel) else self, Edit.of(source)
+        edited = EditedKernel(editing.edited_record(original.record, edit), original, edit)
+        complete([edited])
+        if edited._error:
+            raise editing.at_users_line(edited._error, edit)
+        if check:
+            editing.compare(original.record, edited.record, self.target, tolerance)
+        return edited
+
     def script(self, path: str | os.PathLike[str] | None = None) -> Code:
         """A program that needs only torch and Triton, and launches this kernel on made-up data. Written to `path`."""
         text = Code(script.standalone(self.record))
@@ -166,6 +196,30 @@ class Kernel(Result[KernelRecord]):
             except OSError as error:
                 raise FileError(f"Cannot write {path}: {error.strerror}. Name a file that you can write.") from None
         return text
+
+
+class EditedKernel(Kernel):
+    """What `kernel.edit` returns: a kernel like any other, which `tk.diff` shows beside its `original`."""
+
+    def __init__(self, record: KernelRecord, original: Kernel, change: Edit) -> None:
+        super().__init__(record, original.target, live=True)
+        self.original, self.change = original, change
+
+    def apply(self, fn: Any) -> Any:
+        """`fn` compiled with this kernel in the original's place. It warns if a call does not launch that kernel.
+
+        >>> tk.tune(edited.apply(model), x)
+        """
+        from toolkit.compiler import callables
+        from toolkit.compiler.plan import KernelChoice, Plan
+        from toolkit.kernels.generated import generated_kernel
+
+        if not callable(fn):
+            raise ToolkitError(
+                f"Apply an edit to the function or module that was inspected, not a {type(fn).__name__}."
+            )
+        before, after = (generated_kernel(each.module, each.function) for each in (self.original, self))
+        return callables.apply(fn, Plan(kernels={before.key: KernelChoice(self.config, self.change, after.key)}))
 
 
 def complete(kernels: Sequence[Kernel], sass: bool = False) -> None:

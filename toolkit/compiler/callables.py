@@ -2,7 +2,6 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from toolkit._seam.inductor import backend as inductor
 from toolkit._seam.inductor.backend import Choices
 from toolkit.compiler.call import output_tensors
 from toolkit.compiler.counting import MatchCounter, PassCounter
+from toolkit.compiler.coverage import Coverage
 from toolkit.compiler.plan import Heuristics, Plan
-from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.errors import ToolkitError
 from toolkit.records.op import SubstitutionReport
 from toolkit.records.passes import PassReport
 from toolkit.records.tuning import PinReport
@@ -57,6 +57,12 @@ def plan_of_settings(tool: str, settings: Mapping[str, Any]) -> Plan:
     except ToolkitError as error:
         raise ToolkitError(f"{tool}: {error}") from None
     return Plan(mode | options, settings.get("dynamic"), settings.get("fullgraph"))
+
+
+def choices_of(plan: Plan) -> Choices | None:
+    """What replaces Inductor's heuristics, if anything does."""
+    scale, matmuls = plan.heuristics.split_scale, plan.heuristics.matmuls
+    return None if scale == 1 and matmuls is None else Choices(scale, matmuls)
 
 
 def presented(compiled: "CompiledFunction") -> Any:
@@ -105,19 +111,13 @@ class CompiledFunction:
         self._call = torch.compiler.disable(self._call_compiled)
 
     def _with_kernel_switch(self, plan: Plan, options: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        from toolkit.compiler.switching import KernelSwitch  # it needs Triton, which substitutions do not
+        from toolkit.compiler import switching  # it needs Triton, which substitutions do not
 
         if plan.backend:
             raise ToolkitError(_OTHER_BACKEND)
-        mismatch = machine.mismatch(plan.tuned.platform) if plan.tuned else ""
-        if mismatch:
-            message = f"This tuning is not applied, and Inductor's defaults are used: {mismatch}. Tune again here."
-            warnings.warn(message, ToolkitWarning, stacklevel=5)
-        self._switch = KernelSwitch(plan, mismatch)
-        scale, matmuls = plan.heuristics.split_scale, plan.heuristics.matmuls
-        choices = None if scale == 1 and matmuls is None else Choices(scale, matmuls)
+        self._switch = switching.KernelSwitch(plan, switching.check_platform(plan.tuned) if plan.tuned else "")
         hooks = self._passes.read_note, self._graph_captured, self._wrapper_loaded
-        return {"backend": inductor.Backend(options, choices, plan.digest, *hooks)}
+        return {"backend": inductor.Backend(options, choices_of(plan), plan.digest, *hooks)}
 
     def _compile(self, dynamic: bool | None) -> None:
         fullgraph = bool(self.plan.fullgraph)
@@ -152,6 +152,8 @@ class CompiledFunction:
         self._passes.warn()
         if self._switch and not self._has_run and not any(t.requires_grad for t in output_tensors(result)):
             self._switch.warn_of_unused()
+            if (tuned := self.plan.tuned) and tuned.strict and not tuned.backward:
+                self._switch.coverage(tuned).require_all()
         self._has_run = True
         return result
 
@@ -176,6 +178,11 @@ class CompiledFunction:
     def pinned(self) -> PinReport:
         """Which kernels launch a winner or a variant, of those compiled so far."""
         return self._switch.report() if self._switch else PinReport(())
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How much of its tuning's kernel time is covered, in what is compiled so far. None with no tuning."""
+        return self.switch.coverage(self.plan.tuned) if self.plan.tuned else None
 
     @property
     def report(self) -> SubstitutionReport:
@@ -211,6 +218,10 @@ class CompiledModule(dynamo.ModuleWrapper):
 
     def pinned(self) -> PinReport:
         return self.forward.pinned()
+
+    @property
+    def coverage(self) -> Coverage | None:
+        return self.forward.coverage
 
     @property
     def report(self) -> SubstitutionReport:

@@ -68,6 +68,19 @@ class KernelChoice:
 
 
 @dataclass(frozen=True)
+class SizedChoice:
+    """The choice for a kernel with dynamic sizes, which won at `sizes`, such as {"xnumel": 4096}.
+
+    `source` serves to recognise the kernel, and is never run.
+    """
+
+    key: str
+    source: str
+    sizes: Mapping[str, int]
+    choice: KernelChoice
+
+
+@dataclass(frozen=True)
 class Heuristics:
     """Answers that replace those of Inductor's own heuristics.
 
@@ -122,6 +135,11 @@ class Plan:
         return replace(self.tuned.plan.then(replace(self, tuned=None)), tuned=self.tuned)
 
     @property
+    def settings(self) -> tuple[Any, ...]:
+        """Equal for two tunings that generate the same code, and may differ in their kernels' choices."""
+        return self.options, self.dynamic, self.heuristics, [each.name for each in self.passes]
+
+    @property
     def digest(self) -> str:
         """Of what changes Inductor's output and is in no cache key otherwise.
 
@@ -137,9 +155,22 @@ class Plan:
 
 @dataclass(frozen=True)
 class TunedPlan:
-    """A plan that was found by timing, and so holds on one platform. `keys` are all the kernels that were searched."""
+    """A plan that was found by timing, and so holds on one platform. `keys` are all the kernels that were searched.
+
+    `times_us` has, by key, what each kernel took of one tuned call. `sized` has the winners of a tuning with dynamic
+    sizes, and of each shape of a sweep. With `strict`, not to apply is an error.
+    """
 
     plan: Plan
     platform: Platform
     keys: frozenset[str]
     backward: bool
+    name: str = ""
+    times_us: Mapping[str, float] = field(default_factory=dict)
+    sized: tuple[SizedChoice, ...] = ()
+    strict: bool = False
+
+    def beside(self, later: "TunedPlan") -> "TunedPlan":
+        """A tuning that knows the kernels of both."""
+        keys, backward = self.keys | later.keys, self.backward or later.backward
+        return replace(later, keys=keys, backward=backward, sized=later.sized + self.sized)

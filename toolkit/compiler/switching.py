@@ -1,10 +1,14 @@
 """Launching a plan's kernels in the place of Inductor's."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
+from toolkit import machine
 from toolkit._seam.inductor.backend import Wrapper
-from toolkit.compiler.plan import KernelChoice, Plan
+from toolkit.compiler import sizing
+from toolkit.compiler.coverage import STRICT, Coverage
+from toolkit.compiler.plan import KernelChoice, Plan, SizedChoice, TunedPlan
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.tuning import DEFAULT, Config, Pin, PinReport
@@ -20,28 +24,38 @@ class KernelSwitch:
         self.plan, self.mismatch = plan, mismatch
         self.wrappers: list[Wrapper] = []
         self._pins: dict[tuple[str, str], Pin] = {}
+        self.covered: set[str] = set()
+        self._has_warned_of_size = False
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.plan.tuned and self.plan.tuned.strict)
 
     def add(self, wrapper: Wrapper) -> None:
         """Follow the plan in a wrapper that has not run yet."""
         self.wrappers.append(wrapper)
-        unknown = self._switch(wrapper)
-        if unknown:
-            _warn(
+        if unknown := self._switch(wrapper):
+            self._object(
+                wrapper,
                 f"{len(unknown)} of this graph's {len(wrapper.kernels)} kernels, such as {unknown[0]:.60}, are not in "
-                "the tuning, and run with Inductor's defaults. The function, a shape, a dtype or the grad mode differs."
+                "the tuning, and run with Inductor's defaults. The function, a shape, a dtype or the grad mode differs.",
             )
         if 2 * sum(each.is_backward for each in self.wrappers) == len(self.wrappers):
             self.warn_of_unused()
 
     def follow(self, plan: Plan) -> None:
         """Change to a plan that generates the same code, and differs in its kernels."""
-        self.plan, self._pins = plan, {}
+        self.plan, self._pins, self.covered = plan, {}, set()
         for wrapper in self.wrappers:
             self._switch(wrapper)
 
     def report(self) -> PinReport:
         """What each kernel launches, of those compiled so far. One that was compiled twice shows once."""
         return PinReport(tuple(self._pins.values()))
+
+    def coverage(self, tuned: TunedPlan) -> Coverage:
+        """How much of a tuning launches in the graphs that are compiled so far."""
+        return Coverage.of(tuned, self.covered if self.wrappers and not self.mismatch else None)
 
     def warn_of_unused(self) -> None:
         """Once every graph of a call is compiled: name a change to a kernel that the function does not have."""
@@ -55,24 +69,82 @@ class KernelSwitch:
 
     def _switch(self, wrapper: Wrapper) -> list[str]:
         """Returns the names of the kernels that a tuning should know, and does not."""
-        tuned, unknown = self.plan.tuned, []
+        tuned, unknown, failures = self.plan.tuned, [], []
         for name, default in wrapper.kernels.items():
             kernel, launched = GeneratedKernel.of(default), default
-            if choice := self.plan.kernels.get(kernel.key):
+            if choices := self._choices(kernel):
                 try:
-                    launched = _load(kernel, choice)
-                    pin = Pin(kernel.name, choice.change.name if choice.change else DEFAULT, choice.config)
+                    launched = self._load_all(kernel, choices)
+                    pins = [_pin(kernel, each.choice) for each, _ in choices]
+                    self.covered |= {each.key for each, _ in choices}
                 except Exception as error:
-                    pin = Pin(kernel.name, DEFAULT, None, str(error)[:300])
-                    _warn(f"The winner for {kernel.name:.60} is not used, and Inductor's default is: {pin.reason}")
+                    pins = [Pin(kernel.name, DEFAULT, None, str(error)[:300])]
+                    failures += pins
             elif self.mismatch or not tuned or kernel.key in tuned.keys or (wrapper.is_backward and not tuned.backward):
-                pin = Pin(kernel.name, DEFAULT, None, self.mismatch or "it was not tuned")
+                pins = [Pin(kernel.name, DEFAULT, None, self.mismatch or "it was not tuned")]
             else:
-                pin = Pin(kernel.name, DEFAULT, None, "it is not in the tuning")
+                pins = [Pin(kernel.name, DEFAULT, None, "it is not in the tuning")]
                 unknown.append(kernel.name)
-            self._pins[kernel.key, repr(pin)] = pin
+            self._pins |= {(kernel.key, repr(pin)): pin for pin in pins}
             wrapper.launch({name: launched})
+        for pin in failures:
+            self._object(
+                wrapper, f"The winner for {pin.kernel:.60} is not used, and Inductor's default is: {pin.reason}"
+            )
         return unknown
+
+    def _choices(self, kernel: GeneratedKernel) -> list[tuple[SizedChoice, GeneratedKernel]]:
+        """What was chosen for a kernel: one thing, or one for each size. An edit on top of a tuning comes first."""
+        tuned, choice = self.plan.tuned, self.plan.kernels.get(kernel.key)
+        sized = sizing.matching(kernel, tuned.sized) if tuned and not self.mismatch else []
+        if choice and all(choice != each.choice for each, _ in sized):
+            return [(SizedChoice(kernel.key, "", {}, choice), kernel)]
+        return sized
+
+    def _load_all(self, kernel: GeneratedKernel, choices: list[tuple[SizedChoice, GeneratedKernel]]) -> Any:
+        choices = [*{repr(each[0].sizes): each for each in reversed(choices)}.values()]  # not every size varies
+        distinct = {repr(each.choice): (tuned, each.choice) for each, tuned in choices}
+        launched = {name: _load(*pair) for name, pair in distinct.items()}
+        if len(choices) == 1:
+            return launched.popitem()[1]
+        # A small kernel may serve several tensors of one call, so only the slowest one tells the call's size.
+        times_us = self.plan.tuned.times_us if self.plan.tuned else {}
+        is_slowest = max(times_us, key=times_us.__getitem__, default="") in {each.key for each, _ in choices}
+        by_size = [(each.sizes, launched[repr(each.choice)]) for each, _ in choices]
+        return sizing.BySize(kernel, by_size, self._warn_of_size if is_slowest else None)
+
+    def _warn_of_size(self, sizes: str) -> None:
+        if not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            _warn(
+                f"This call is outside the swept range: the slowest kernel's {sizes}. The nearest size's winners "
+                "run, which are right but may be slow. Add this size to the sweep."
+            )
+
+    def _object(self, wrapper: Wrapper, message: str) -> None:
+        """A strict tuning raises when the graph runs. Dynamo would wrap or suppress an error from its backend."""
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise ToolkitError(f"{message} {STRICT}")
+
+        if self.is_strict:
+            wrapper.launch(dict.fromkeys(wrapper.kernels, SimpleNamespace(run=refuse)))
+        else:
+            _warn(message)
+
+
+def check_platform(tuned: TunedPlan) -> str:
+    """Why a tuning does not hold on this machine, which is also a warning or an error; "" if it does."""
+    if mismatch := machine.mismatch(tuned.platform):
+        if tuned.strict:
+            raise ToolkitError(f"This tuning does not apply: {mismatch}. {STRICT}")
+        message = f"This tuning is not applied, and Inductor's defaults are used: {mismatch}. Tune again here."
+        warnings.warn(message, ToolkitWarning, stacklevel=6)
+    return mismatch
+
+
+def _pin(kernel: GeneratedKernel, choice: KernelChoice) -> Pin:
+    return Pin(kernel.name, choice.change.name if choice.change else DEFAULT, choice.config)
 
 
 def _load(default: GeneratedKernel, choice: KernelChoice) -> Any:

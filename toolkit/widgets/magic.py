@@ -1,11 +1,11 @@
-"""`%load_ext toolkit`: the cell magic `%%inspect`."""
+"""`%load_ext toolkit`: the magics `%%inspect` and `%%edit_kernel`."""
 
 import ast
 import keyword
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
 from toolkit import machine
@@ -25,8 +25,7 @@ class ToolkitMagics(Magics):
         With a target the cell runs in a child process, so the variables that it sets are not kept.
         """
         given = parse_argstring(self.inspect, line)
-        if given.out is not None and (not given.out.isidentifier() or keyword.iskeyword(given.out)):
-            raise UsageError(f"-o takes the name of a variable, not {given.out!r:.40}.")
+        _check_variable(given.out)
         machine.require("%%inspect", "torch", *["widgets"] * given.explore)
         from toolkit.codegen import TARGETS
         from toolkit.codegen.inspecting import inspect_block
@@ -48,6 +47,33 @@ class ToolkitMagics(Magics):
         if given.out:
             variables[given.out] = compilation
         return explore(compilation) if given.explore else compilation
+
+    @magic_arguments()
+    @argument("kernel", help="An expression such as c.kernels[0].")
+    @argument("-o", "--out", metavar="NAME", default="edited", help="Keep the edited kernel in this variable.")
+    @argument("--tolerance", type=float, help="The relative difference allowed from the original's outputs.")
+    @argument("--no-check", action="store_true", help="Do not compare the outputs.")
+    @line_cell_magic
+    def edit_kernel(self, line: str, cell: str | None = None) -> Any:
+        """`%edit_kernel k` opens a kernel in its cell. Running that cell is `k.edit(...)`, and shows what changed."""
+        given = parse_argstring(self.edit_kernel, line)
+        _check_variable(given.out)
+        from toolkit.codegen import diff
+        from toolkit.codegen.kernel import Kernel
+
+        shell: Any = self.shell
+        if not isinstance(kernel := shell.ev(given.kernel), Kernel):
+            raise UsageError(f"{given.kernel:.40} is no kernel. Name one from tk.inspect, such as c.kernels[0].")
+        if cell is None:
+            return shell.set_next_input(f"%%edit_kernel {line}\n{kernel.source}", replace=True)
+        edited = kernel.edit(f"\n{cell}", not given.no_check, given.tolerance)  # lines count from the magic's own
+        shell.user_ns[given.out] = edited
+        return diff(edited)
+
+
+def _check_variable(name: str | None) -> None:
+    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+        raise UsageError(f"-o takes the name of a variable, not {name!r:.40}.")
 
 
 def _blank_lines(cell: str) -> int:

@@ -37,7 +37,11 @@ def settings_of(fn: Any) -> CompileSettings | None:
         original = types.MethodType(original, fn.__self__) if wrapper is not fn else original
     if not hasattr(wrapper, "get_compiler_config"):  # `torch.compiler.disable` wraps in the same way
         return None
-    context = inspect.getclosurevars(wrapper.get_compiler_config).nonlocals["self"]
+    return settings_in(inspect.getclosurevars(wrapper.get_compiler_config).nonlocals["self"], original)
+
+
+def settings_in(context: Any, original: Any) -> CompileSettings:
+    """From the context in which Dynamo runs a compiled callable."""
     backend, fullgraph = eval_frame.innermost_backend(context.callback), context.fullgraph or None
     if isinstance(backend, torch._TorchCompileInductorWrapper):
         return CompileSettings(original, dict(backend.config), context._dynamic, fullgraph, None)

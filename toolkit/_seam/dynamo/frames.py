@@ -11,6 +11,8 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._guards import CompileContext
 
+from toolkit.patching import Patches
+
 # code object -> {(an op's name, which definition of it)}
 _used = ExactWeakKeyDictionary()
 
@@ -82,3 +84,8 @@ def drop_superseded(name: str, current: Hashable = None) -> None:
         return len(used) >= limit // 2 and len(eval_frame._debug_get_cache_entry_list(code)) >= limit - 1
 
     drop(is_stale)
+
+
+def make_sizes_dynamic(patches: Patches) -> None:
+    """Until `patches` ends, a `torch.compile` that does not say otherwise compiles as with `dynamic=True`."""
+    patches.set(torch._dynamo.config, assume_static_by_default=False)

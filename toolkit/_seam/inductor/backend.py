@@ -165,6 +165,12 @@ class Wrapper:
         self._names.update(kernels)
 
 
+def hides_launches(options: Mapping[str, Any]) -> str:
+    """The option by which no Python launches the kernels, if one is on. AOTInductor launches each once from Python."""
+    on = (name for name in ("cpp_wrapper", "fx_wrapper") if options.get(name, getattr(config, name)))
+    return "" if V.aot_compilation else next(on, "")
+
+
 @dataclass(eq=False)
 class Backend:
     """Inductor, with `on_inputs` told of each forward graph's real inputs and `on_wrapper` of each wrapper.
@@ -179,32 +185,33 @@ class Backend:
     on_note: Callable[[str], None]
     on_inputs: Callable[[Sequence[Any]], None] | None = None
     on_wrapper: Callable[[Wrapper], None] | None = None
+    inner: Callable[..., Any] | None = None  # the `inner_compile` of a caller that brings its own
     compiler_name = __name__ = "toolkit"
 
     def __post_init__(self) -> None:
-        for option in ("cpp_wrapper", "fx_wrapper"):
-            if self.on_wrapper and self.options().get(option, getattr(config, option)):
-                raise ToolkitError(f"With {option} on, launches do not pass through Python. Turn it off to tune.")
+        if self.on_wrapper and (option := hides_launches(self.options())):
+            raise ToolkitError(f"With {option} on, launches do not pass through Python. Turn it off to tune.")
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Any:
         if self.on_inputs:
             self.on_inputs(inputs)
-        # A hit in this cache would skip `_lower`. Inductor's own graph cache lies inside it, and stays on.
+        # A hit in this cache would skip `lower`. Inductor's own graph cache lies inside it, and stays on.
         with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            return compile_fx.compile_fx(graph, inputs, inner_compile=self._lower, config_patches=self.options())
+            return compile_fx.compile_fx(graph, inputs, inner_compile=self.lower, config_patches=self.options())
 
     def reset(self) -> None:
         """`torch.compiler.reset()` frees the CUDA graphs of each backend."""
         torch._TorchCompileInductorWrapper(None, self.options(), None).reset()
 
-    def _lower(self, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        """Inductor's `inner_compile`: from a forward or backward graph to its loaded wrapper."""
         loaded_before = {id(module) for module in codecache.PyCodeCache.modules}
         with contextlib.ExitStack() as stack:
             if self.choices:  # a thread reads the option `inductor_choices_class` only once
                 stack.enter_context(V.set_choices_handler(self.choices))
                 settings: Any = torch.compiler.config
                 stack.enter_context(settings.patch(cache_key_tag=settings.cache_key_tag + self.digest))
-            compiled = compile_fx.compile_fx_inner(*args, **kwargs)
+            compiled = (self.inner or compile_fx.compile_fx_inner)(*args, **kwargs)
         for note in [key for key in getattr(compiled, "counter_deltas", ()) if key.startswith(_NOTE)]:
             del counters["inductor"][note]
             self.on_note(note.removeprefix(_NOTE).partition(" ")[2])
