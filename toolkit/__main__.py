@@ -4,6 +4,7 @@ import argparse
 import ast
 import inspect
 import os
+import runpy
 import sys
 import types
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run a script with a tuning installed")
     run.add_argument("--strict", action="store_true", help="stop if the tuning does not apply")
     run.add_argument("--edit", action="append", default=[], metavar="FILE", help="an edited kernel that it names")
+    about = "a file that defines passes or rewrites of your own that it names"
+    run.add_argument("--define", action="append", default=[], metavar="FILE", help=about)
     run.add_argument("tuning", metavar="TUNING.json")
     for name, out in (("profile", "profile.json"), ("tune", "tuning.json")):
         command = commands.add_parser(name, help=f"{name} the compiled calls of one step, save the result, and stop")
@@ -70,6 +73,8 @@ def _run(given: argparse.Namespace) -> None:
 
     for path in given.edit:
         Edit.of(Path(path))
+    for path in given.define:
+        runpy.run_path(path)
     if not isinstance(tuning := toolkit.load(given.tuning), Shippable):
         raise ToolkitError(f"{given.tuning} holds no tuning. Make one with: python -m toolkit tune {given.script}")
     with installing.install(replace(tuning.tuned_plan(), strict=given.strict), check_now=False):
@@ -96,8 +101,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is the script's own, or 2 for an error of the toolkit's."""
     given = _parser().parse_args(argv)
     try:
-        if not os.path.isfile(given.script):
-            raise ToolkitError(f"There is no script {given.script}. Options go before its name, and its own after.")
+        for path in (given.script, *vars(given).get("define", ())):
+            if not os.path.isfile(path):
+                raise ToolkitError(f"There is no script {path}. Options go before a script's name, and its own after.")
         (_run if given.command == "run" else _measure)(given)
     except Exception as error:
         # Dynamo wraps what its backend raises.

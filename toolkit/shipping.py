@@ -1,4 +1,4 @@
-"""Profiling and tuning what a job really runs: the compiled calls of one of its own steps.
+"""Into a real job: profiling and tuning the compiled calls of one of its own steps, and exporting a model.
 
 >>> step = shipping.capture(trainer.train)
 >>> step.tune().save("step.json")
@@ -6,9 +6,11 @@
 
 import contextlib
 import inspect
+import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -177,3 +179,21 @@ def capture(job: Callable[[], Any], step: int = 3) -> CapturedStep:
     if counter.number < step:
         raise ToolkitError(f"The job ended after {counter.number} of {step} steps. Choose an earlier step.")
     return counter.step
+
+
+def export(
+    model: Any,
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    options: Mapping[str, Any] | None = None,
+) -> Path:
+    """As `tuning.export`, with only what `model` has itself: its substitutions, passes, edits and tuning.
+
+    >>> shipping.export(tk.substitute(model, swaps), (ids,), "model.pt2")
+    """
+    machine.require("export", "torch", "triton", "compiler")
+    from toolkit.compiler import exporting
+
+    return exporting.export(model, args, Path(path).expanduser(), kwargs, dynamic_shapes, options)

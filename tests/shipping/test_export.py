@@ -10,6 +10,7 @@ import toolkit as tk
 from tests.autotune.records import as_if_won
 from tests.shipping.support import Planned, replacing, transpose_first
 from tests.shipping.test_install import X, emulated, wave
+from toolkit import shipping
 from toolkit._seam.inductor.interception import on_autotune_block
 from toolkit.compiler.switching import KernelSwitch
 from toolkit.patching import Patches
@@ -55,7 +56,7 @@ def test_substitutions_ops_and_passes_are_inside_the_package(tmp_path):
 def test_a_failed_export_leaves_the_file_that_was_there(tmp_path):
     (path := tmp_path / "model.pt2").write_text("older")
     with pytest.raises(tk.ToolkitError, match="size|dim"):
-        Planned().export(Model(), (torch.ones(3, 3),), path)
+        shipping.export(Model(), (torch.ones(3, 3),), path)
     for arguments, message in (((X, path), "a tuple"), (((X,), tmp_path / "model.so"), "ends in .pt2")):
         with pytest.raises(tk.ToolkitError, match=message):
             Planned().export(wave, *arguments)

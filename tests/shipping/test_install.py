@@ -110,9 +110,11 @@ def test_what_does_not_apply_warns_or_with_strict_raises(tuning):
         assert (installed.coverage.share, len(installed.pinned().pinned)) == (0.75, 1)
         with pytest.raises(tk.ToolkitError, match="power of two.*strict=True"):
             step(half.apply(wave, strict=True))
-        with pytest.raises(tk.ToolkitError, match="covers 0%"), tuning.install(strict=True):
-            with pytest.raises(tk.ToolkitError, match="not in the tuning.*strict=True"):
-                compiled(X[:64])
+        installed = tuning.install(strict=True)
+        with pytest.raises(tk.ToolkitError, match="not in the tuning.*strict=True"):
+            compiled(X[:64])
+        with pytest.raises(tk.ToolkitError, match="covers 0%"):
+            installed.remove()
         with tuning.install(strict=True):  # once it is covered, the job may compile other things
             step(compiled)
             with pytest.warns(ToolkitWarning, match="not in the tuning"):
@@ -136,9 +138,7 @@ def test_a_tuning_of_another_gpu_changes_nothing_and_says_so(capsys):
 
 
 def test_tunings_with_other_settings_and_a_cpp_wrapper_are_named():
-    with Planned(transpose_first).install():
-        with pytest.warns(ToolkitWarning, match="differ in their passes"):
-            Planned().install().remove()
-        with warnings.catch_warnings(action="error", category=ToolkitWarning):
-            with pytest.raises(Exception, match="with cpp_wrapper on"):
-                torch.compile(square, options={"cpp_wrapper": True})(A)
+    with Planned(transpose_first).install(), pytest.warns(ToolkitWarning, match="differ in their passes"):
+        Planned().install().remove()
+    with pytest.raises(Exception, match="with cpp_wrapper on"), Planned().install(strict=True):
+        torch.compile(square, options={"cpp_wrapper": True})(A)

@@ -75,7 +75,7 @@ def test_a_script_is_tuned_at_a_step_and_then_runs_with_the_winners(script):
 
 
 def test_a_script_is_profiled_with_no_gpu(script):
-    status, out, _ = isolated(lambda: command("profile", "--target", "h100", "--step", "1", "train.py", "1", "2048"))
+    status, _, _ = isolated(lambda: command("profile", "--target", "h100", "--step", "1", "train.py", "1", "2048"))
     graphs = tk.load("profile.json").record.compilation.graphs
     assert status == 0 and [graph.direction for graph in graphs] == ["forward", "backward"]
 

@@ -120,3 +120,14 @@ def test_with_no_target_the_magic_runs_the_cell_for_real(shell):
 )
 def test_the_magic_says_what_is_wrong(shell, cell, message):
     assert message in str(shell.run_cell(cell, store_history=True).error_in_exec)
+
+
+def test_a_kernel_opens_in_a_cell_and_that_cell_edits_it(shell):
+    shell.run_cell("c = __import__('toolkit').inspect(torch.sin, torch.ones(8), target='h100')").raise_error()
+    shell.run_cell("%edit_kernel c.kernels[0] -o faster").raise_error()
+    cell = shell.rl_next_input
+    assert "+    new0 = libdevice.sin(" in repr(shell.run_cell(cell.replace("tl_math.", "libdevice.")).result)
+    assert "libdevice.sin(" in shell.user_ns["faster"].source
+    line = cell[: cell.index("tl_math.")].count("\n") + 1
+    assert f"at line {line}:" in str(shell.run_cell(cell.replace("tl_math.", "absent.")).error_in_exec)
+    assert "is no kernel" in str(shell.run_cell("%%edit_kernel c\npass").error_in_exec)

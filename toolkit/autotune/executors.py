@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from toolkit.autotune import ranks
+from toolkit import ranks
 from toolkit.autotune.jobs import Launchable, Outcome
 from toolkit.autotune.measure import compiling
 from toolkit.autotune.measure.timers import LocalLink, Timer
@@ -43,7 +43,7 @@ class Executor(Protocol):
 class LocalExecutor:
     """This machine. By default, all of its cores, and all of its GPUs that are of the same model as the arguments'.
 
-    In a job of several ranks, each takes its own GPU and its share of the cores, and all tune a function together.
+    In a job of several ranks, each takes its own GPU alone, and all tune a function together.
     With `together=False`, one rank tunes a function that has no collectives by itself.
 
     >>> tk.tune(fn, x, executor=LocalExecutor(workers=4, gpus=[0]))
@@ -69,7 +69,7 @@ class LocalExecutor:
             model = torch.cuda.get_device_name(home)
             indices = [home.index, *(index for index in others if torch.cuda.get_device_name(index) == model)]
         return LocalWorkers(
-            self.workers or max(1, cores() // ranks.on_this_machine()), [Timer(LocalLink(index)) for index in indices]
+            self.workers or cores(), [Timer(LocalLink(index)) for index in indices]
         )
 
 

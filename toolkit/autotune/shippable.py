@@ -48,8 +48,7 @@ class Shippable:
         >>> tuning.export(model, (ids,), "model.pt2")
         """
         machine.require("export", "torch", "triton", "compiler")
-        from toolkit._seam.inductor.backend import check_options
         from toolkit.compiler import exporting
 
-        tuned, file = replace(self.tuned_plan(), strict=strict), Path(path).expanduser()
-        return exporting.export(model, args, kwargs or {}, file, tuned, dynamic_shapes, check_options(options))
+        tuned = replace(self.tuned_plan(), strict=strict)
+        return exporting.export(model, args, Path(path).expanduser(), kwargs, dynamic_shapes, options, tuned)

@@ -141,7 +141,7 @@ class CompiledFunction:
         if self.plan.substitutions or self.plan.passes:
             raise ToolkitError(
                 "torch.export would trace the original model, without its substitutions and graph passes. "
-                "Make those changes in the model's own code, and export that."
+                "toolkit.shipping.export and tuning.export keep them."
             )
         return self.fn(*args, **kwargs)
 

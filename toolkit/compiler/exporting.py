@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from toolkit._seam.inductor import packaging
+from toolkit._seam.inductor.backend import check_options
 from toolkit._seam.inductor.interception import intercept
 from toolkit.compiler.callables import split
 from toolkit.compiler.counting import MatchCounter
@@ -37,11 +38,11 @@ class _FunctionModule(torch.nn.Module):
 def export(
     fn: Any,
     args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
     path: Path,
-    tuned: TunedPlan,
+    kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    options: Mapping[str, Any],
+    options: Mapping[str, Any] | None,
+    tuned: TunedPlan | None = None,
 ) -> Path:
     """Write `fn` with its own plan on top of `tuned`. A file that is there stays until the new one is whole."""
     original, own = split(fn)
@@ -49,8 +50,10 @@ def export(
         raise ToolkitError('export takes a model, a tuple of its arguments and a file: (model, (x,), "model.pt2").')
     if path.suffix != ".pt2" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise FileError(f"Cannot write {path}. Name a file that ends in .pt2, in a folder that you can write to.")
-    installation = Installation(tuned)
-    plan = (tuned.plan if installation.holds_here() else Plan()).then(replace(own, tuned=None)).then(Plan(options))
+    installation = Installation(tuned) if (tuned := tuned or own.tuned) else None
+    installed = [installation] if installation and installation.holds_here() else []
+    plan = replace(own, tuned=None).then(Plan(check_options(options)))
+    plan = installed[0].tuned.plan.then(plan) if installed else plan
     counter = MatchCounter(plan.substitutions) if plan.substitutions else None
     changes = [counter.rewrite] if counter else []
     changes += [functools.partial(run_pass, each) for each in plan.passes if each.stage == "pre_grad"]
@@ -59,8 +62,8 @@ def export(
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, Patches() as patches, torch.no_grad():
         draft = os.path.join(folder, path.name)
         try:
-            program = packaging.export(module, tuple(args), dict(kwargs), dynamic_shapes, changes)
-            switch = SharedSwitch([] if installation.mismatch else [installation], plan)
+            program = packaging.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes, changes)
+            switch = SharedSwitch(installed, plan)
             intercept(patches, switch.backend, switch.refuse)
             packaging.compile_and_package(program, draft)
         except Exception as error:
@@ -68,9 +71,8 @@ def export(
         if counter:
             counter.after_call()
         _refuse_calls_into_the_toolkit(draft)
-        installation.report()
-        if tuned.strict:
-            installation.coverage.require_all()
+        if installation:
+            installation.finish()
         os.replace(draft, path)
     return path
 

@@ -63,6 +63,12 @@ class Installation:
             self._has_reported = True
             print(f"toolkit: {self.coverage}", file=sys.stderr, flush=True)
 
+    def finish(self) -> None:
+        """Nothing more will be compiled, so what is not covered now never will be."""
+        self.report()
+        if self.tuned.strict:
+            self.coverage.require_all()
+
     def remove(self) -> None:
         """What was compiled under the tuning compiles again at its next call. Removing it twice does nothing."""
         self.__exit__(None)
@@ -77,9 +83,7 @@ class Installation:
         atexit.unregister(self.report)
         _patch_for(_installed)
         frames.drop(lambda code: (__name__, None) in frames.uses(code))
-        self.report()
-        if self.tuned.strict and error is None:
-            self.coverage.require_all()
+        self.finish() if error is None else self.report()
 
     def __repr__(self) -> str:
         return repr(self.coverage)

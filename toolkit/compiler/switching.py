@@ -38,7 +38,8 @@ class KernelSwitch:
             self._object(
                 wrapper,
                 f"{len(unknown)} of this graph's {len(wrapper.kernels)} kernels, such as {unknown[0]:.60}, are not in "
-                "the tuning, and run with Inductor's defaults. The function, a shape, a dtype or the grad mode differs.",
+                "the tuning, and run with Inductor's defaults. The function, a shape, a dtype or the grad mode "
+                "differs.",
             )
         if 2 * sum(each.is_backward for each in self.wrappers) == len(self.wrappers):
             self.warn_of_unused()

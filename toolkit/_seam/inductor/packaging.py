@@ -40,3 +40,7 @@ def export(
 
 def compile_and_package(program: Any, path: str) -> None:
     torch._inductor.aoti_compile_and_package(program, package_path=path)
+
+
+def load(path: str) -> Any:
+    return torch._inductor.aoti_load_package(path)

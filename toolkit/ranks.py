@@ -1,12 +1,12 @@
 """Tuning on several ranks. A function with collectives must run equally often on each, so they decide as one.
 
-Whatever decides whether the whole function runs again goes through `agreed`, `anywhere` or `slowest`. In a single
-process, those return what they are given.
+Whatever decides whether the whole function runs again goes through `agreed`, `largest` or `slowest`. Outside
+`together`, those return what they are given.
 """
 
 import contextlib
-import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -25,9 +25,9 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def on_this_machine() -> int:
-    """How many ranks share this machine's cores. torchrun says; without it, all may."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or count())
+def is_first() -> bool:
+    """Whether this rank searches for all, or is not tuning with any other."""
+    return _Meeting.current is None or dist.get_rank() == 0
 
 
 class _Meeting:
@@ -84,18 +84,37 @@ def together(wanted: bool = True) -> Iterator[None]:
         _Meeting.current = None
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """For work with no collectives, of which each rank may do another amount."""
+    meeting, _Meeting.current = _Meeting.current, None
+    try:
+        yield
+    finally:
+        _Meeting.current = meeting
+
+
 def _gather(value: T) -> list[T]:
-    return _Meeting.current.gather(value) if _Meeting.current else [value]
+    """Ranks that have parted, as when one alone ran out of memory, get an error here in the place of a wrong answer."""
+    if _Meeting.current is None:
+        return [value]
+    places, values = zip(*_Meeting.current.gather((sys._getframe(2).f_code.co_qualname, value)), strict=True)
+    if len(set(places)) > 1:
+        raise ToolkitError(
+            f"The ranks have taken different paths through the tuning ({', '.join(places):.200}). Give each the same "
+            "function, options and shapes, and enough memory."
+        )
+    return list(values)
 
 
 def agreed(value: T) -> T:
     """The first rank's value."""
-    return _gather(value)[0]
+    return _gather(value if is_first() else None)[0]  # type: ignore[return-value]
 
 
-def anywhere(condition: Any) -> bool:
-    """Whether it holds on any rank."""
-    return any(_gather(bool(condition)))
+def largest(value: T, key: Callable[[T], Any] = lambda value: value) -> T:
+    """Of all ranks' values. For a condition, that is whether it holds on any."""
+    return max(_gather(value), key=key)
 
 
 def slowest(timings: Sequence[Timing]) -> list[Timing]:
