@@ -91,7 +91,7 @@ def _measure(given: argparse.Namespace) -> None:
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ToolkitError(f"Cannot write {out}. Name a file that you can write with --out.")
     step = shipping.capture(partial(_run_script, given.script, given.arguments), given.step)
-    result = step.run(tool, **settings)
+    result = getattr(step, given.command)(**settings)
     if os.environ.get("RANK", "0") == "0":
         result.save(out)
         print(f"{result!r}\n\nSaved in {given.out}")

@@ -5,6 +5,7 @@ Whatever decides whether the whole function runs again goes through `agreed`, `l
 """
 
 import contextlib
+import functools
 import pickle
 import sys
 import time
@@ -110,6 +111,24 @@ def _gather(value: T) -> list[T]:
 def agreed(value: T) -> T:
     """The first rank's value."""
     return _gather(value if is_first() else None)[0]  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def leading() -> Iterator[Callable[[Any], Any]]:
+    """The first rank works apart. With what this gives, it tells the others, which are `following`, when to join in."""
+    announce = functools.partial(_announce, _Meeting.current)
+    with apart():
+        yield announce
+    announce(None)
+
+
+def following() -> Iterator[Any]:
+    """What the first rank announces, until it has ended its work."""
+    return iter(functools.partial(_announce, _Meeting.current, None), None)
+
+
+def _announce(meeting: _Meeting | None, message: Any) -> Any:
+    return meeting.gather(("an announcement", message))[0][1] if meeting else message
 
 
 def largest(value: T, key: Callable[[T], Any] = lambda value: value) -> T:

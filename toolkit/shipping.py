@@ -57,7 +57,10 @@ class CapturedStep:
 
     def profile(self, **settings: Any) -> Any:
         """`tk.profile` of these calls."""
-        return self.run(toolkit.profile, **settings)
+        from toolkit import ranks
+
+        with ranks.together(settings.get("target") is None):
+            return self.run(toolkit.profile, **settings)
 
     def tune(self, **settings: Any) -> Any:
         """`tk.tune` of these calls. Its result is for `.install()`, or for `python -m toolkit run`."""

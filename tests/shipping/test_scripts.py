@@ -37,6 +37,14 @@ for step in range(int(sys.argv[1])):
 """
 
 
+class Layer(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2, bias=False)
+
+    def forward(self, x):
+        return torch.mm(x, self.weight)
+
+
 def command(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -55,7 +63,7 @@ def test_a_script_is_tuned_at_a_step_and_then_runs_with_the_winners(script):
 
     def work(tune):
         executors.LocalExecutor = lambda: _InThisThread(gpu)
-        settings = "--set", "space={'XBLOCK': [256, 1024]}", "--set", "variants=False", "--set", "store=False"
+        settings = "--set", "trials=2", "--set", "variants=False", "--set", "store=False"
         tuned = command("tune", "--step", "2", *settings, "train.py", "9", "2048")
         gpu.launches.clear()
         ran, launches = command("run", "--strict", "tuning.json", "train.py", "2", "2048"), [*gpu.launches]
@@ -98,7 +106,7 @@ def test_a_wrong_command_is_refused_before_the_script_runs(script, arguments, me
 
 @pytest.mark.contract
 def test_each_call_of_a_step_is_replayed_apart_and_as_the_job_made_it():
-    first, second = torch.compile(lambda a: torch.mm(a, a), dynamic=True), torch.nn.Linear(2, 2, bias=False)
+    first, second = torch.compile(lambda a: torch.mm(a, a), dynamic=True), Layer()
     second.compile()
     steps = []
 

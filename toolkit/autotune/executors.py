@@ -68,9 +68,7 @@ class LocalExecutor:
                 others.remove(home.index)
             model = torch.cuda.get_device_name(home)
             indices = [home.index, *(index for index in others if torch.cuda.get_device_name(index) == model)]
-        return LocalWorkers(
-            self.workers or cores(), [Timer(LocalLink(index)) for index in indices]
-        )
+        return LocalWorkers(self.workers or cores(), [Timer(LocalLink(index)) for index in indices])
 
 
 class LocalWorkers:

@@ -90,7 +90,8 @@ def trainer() -> Figures:
     loss_difference = max(abs(a / b - 1) for a, b in zip(tuned["losses"], default["losses"], strict=True))
     if not loss_difference < 0.01:
         raise AssertionError(f"the losses differ by up to {loss_difference:.2g}")
-    reported_ms, gained_ms = (record.default.median_us - record.tuned.median_us) / 1e3, default["step_ms"] - tuned["step_ms"]
+    reported_ms = (record.default.median_us - record.tuned.median_us) / 1e3
+    gained_ms = default["step_ms"] - tuned["step_ms"]
     return {
         "default_us": 1e3 * default["step_ms"],
         "toolkit_us": 1e3 * tuned["step_ms"],
@@ -135,17 +136,18 @@ def ranks() -> Figures:
             found.append(loss.detach())
         return torch.stack(found)
 
-    expected, figures = losses(copy.deepcopy(model)), {}
+    expected, figures = losses(copy.deepcopy(model)), Figures()
+    wrappers: dict[str, Any] = {"ddp": nn.parallel.DistributedDataParallel, "fsdp": fully_shard}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
         stack.callback(dist.destroy_process_group)
-        for name, wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp", fully_shard)):
+        for name, wrap in wrappers.items():
             with tuning.install() as installed:
                 error = relative_difference([losses(torch.compile(wrap(copy.deepcopy(model))))], [expected])
             if not error < 1e-4:
                 raise AssertionError(f"under {name} the losses differ by {error:.2g}")
             figures |= {f"{name}_covered_percent": 100 * installed.coverage.share, f"{name}_error": error}
-    return figures  # type: ignore[return-value]
+    return figures
 
 
 @torch.no_grad()
@@ -175,8 +177,8 @@ def sizes() -> Figures:
     contenders, figures = {"default": torch.compile(model, dynamic=True), "toolkit": sweep.compiled}, {}
     for length in (700, 200, 384, 1100, 1792):
         result = tk.bench(contenders, _ids(16, length))
-        if not result["toolkit"].difference < 0.01:
-            raise AssertionError(f"at {length} the result is {result['toolkit'].difference:.2g} from the default's")
+        if (difference := result["toolkit"].difference) is None or not difference < 0.01:
+            raise AssertionError(f"at {length} the result is {difference} from the default's")
         figures[f"at_{length}_x"] = result["default"].median_us / result["toolkit"].median_us
     return {**figures, "covered_percent": 100 * sweep.compiled.coverage.share}
 

@@ -14,7 +14,7 @@ from toolkit._seam.inductor import backend as inductor
 from toolkit._seam.inductor.backend import Choices
 from toolkit.compiler.call import output_tensors
 from toolkit.compiler.counting import MatchCounter, PassCounter
-from toolkit.compiler.coverage import Coverage
+from toolkit.compiler.coverage import TuningCoverage
 from toolkit.compiler.plan import Heuristics, Plan
 from toolkit.errors import ToolkitError
 from toolkit.records.op import SubstitutionReport
@@ -180,7 +180,7 @@ class CompiledFunction:
         return self._switch.report() if self._switch else PinReport(())
 
     @property
-    def coverage(self) -> Coverage | None:
+    def coverage(self) -> TuningCoverage | None:
         """How much of its tuning's kernel time is covered, in what is compiled so far. None with no tuning."""
         return self.switch.coverage(self.plan.tuned) if self.plan.tuned else None
 
@@ -220,7 +220,7 @@ class CompiledModule(dynamo.ModuleWrapper):
         return self.forward.pinned()
 
     @property
-    def coverage(self) -> Coverage | None:
+    def coverage(self) -> TuningCoverage | None:
         return self.forward.coverage
 
     @property

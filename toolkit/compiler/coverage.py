@@ -11,7 +11,7 @@ STRICT = "With strict=True that is an error: tune again, or leave strict out."
 
 
 @dataclass(frozen=True, repr=False)
-class Coverage:
+class TuningCoverage:
     """`share` is of the time that the tuning's kernels took, and `covered` counts those that launch as tuned."""
 
     name: str
@@ -20,7 +20,7 @@ class Coverage:
     kernels: int
 
     @classmethod
-    def of(cls, tuned: TunedPlan, keys: Collection[str] | None) -> "Coverage":
+    def of(cls, tuned: TunedPlan, keys: Collection[str] | None) -> "TuningCoverage":
         """`keys` are the kernels that launch as planned, and None if no graph has been compiled under the tuning."""
         covered = [time_us for key, time_us in tuned.times_us.items() if key in (keys or ())]
         share = sum(covered) / sum(tuned.times_us.values()) if tuned.times_us else float(keys is not None)

@@ -15,7 +15,7 @@ from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor import backend as inductor
 from toolkit._seam.inductor.interception import intercept
 from toolkit.compiler.callables import choices_of
-from toolkit.compiler.coverage import STRICT, Coverage
+from toolkit.compiler.coverage import STRICT, TuningCoverage
 from toolkit.compiler.plan import Plan, PlannedPass, TunedPlan
 from toolkit.compiler.switching import KernelSwitch, check_platform
 from toolkit.digests import digest
@@ -43,9 +43,9 @@ class Installation:
         self._has_reported = False
 
     @property
-    def coverage(self) -> Coverage:
+    def coverage(self) -> TuningCoverage:
         """How much of the tuning's kernel time is covered, in what has been compiled so far."""
-        return Coverage.of(self.tuned, self.covered)
+        return TuningCoverage.of(self.tuned, self.covered)
 
     def pinned(self) -> PinReport:
         """Which kernels launch a winner, of those compiled so far."""

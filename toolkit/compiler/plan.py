@@ -71,13 +71,13 @@ class KernelChoice:
 class SizedChoice:
     """The choice for a kernel with dynamic sizes, which won at `sizes`, such as {"xnumel": 4096}.
 
-    `source` serves to recognise the kernel, and is never run.
+    `source` serves to recognise the kernel, and is never run. One that was not searched has no `choice`.
     """
 
     key: str
     source: str
     sizes: Mapping[str, int]
-    choice: KernelChoice
+    choice: KernelChoice | None
 
 
 @dataclass(frozen=True)

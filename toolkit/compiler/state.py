@@ -81,12 +81,15 @@ class SavedState:
         storage = self._storages.get((live.device, live.data_ptr()))
         return storage.saved if storage else None
 
+    def _kept(self) -> list[SavedStorage]:
+        """FSDP frees a gathered weight by resizing its storage, and gathers it afresh for each use."""
+        for key, each in [*self._storages.items()]:
+            if (storage := each.storage()) is None or storage.nbytes() != len(each.saved):
+                self._storages.pop(key, None)
+        return [*self._storages.values()]
+
     def changed(self) -> list[SavedStorage]:
-        return [
-            each
-            for each in [*self._storages.values()]
-            if each.storage() is not None and not memory.same_bytes(each.live, each.saved)
-        ]
+        return [each for each in self._kept() if not memory.same_bytes(each.live, each.saved)]
 
     def mutated(self) -> dict[str, Tensor]:
         """The tensors that have changed, and the `.grad`s that have been set, under labels that stay the same."""
@@ -101,7 +104,7 @@ class SavedState:
 
     def nudge(self, device: torch.device) -> None:
         """Move each float there one step toward zero, until a restore. Whole numbers may be indices, and stay."""
-        for view in (view for storage in [*self._storages.values()] for view in storage.views):
+        for view in (view for storage in self._kept() for view in storage.views):
             if view.device == device and view.is_floating_point() and view.itemsize > 1 and view.numel() > 1:
                 bits = memory.BITS[view.itemsize]
                 for piece in memory.pieces(view):

@@ -1,17 +1,26 @@
 """Launching a plan's kernels in the place of Inductor's."""
 
 import warnings
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit import machine
 from toolkit._seam.inductor.backend import Wrapper
 from toolkit.compiler import sizing
-from toolkit.compiler.coverage import STRICT, Coverage
+from toolkit.compiler.coverage import STRICT, TuningCoverage
 from toolkit.compiler.plan import KernelChoice, Plan, SizedChoice, TunedPlan
 from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.tuning import DEFAULT, Config, Pin, PinReport
+
+
+class _Chosen(NamedTuple):
+    """`kernel` has the size hints under which the choice was made."""
+
+    kernel: GeneratedKernel
+    choice: KernelChoice
+    sizes: Mapping[str, int]
 
 
 class KernelSwitch:
@@ -54,9 +63,9 @@ class KernelSwitch:
         """What each kernel launches, of those compiled so far. One that was compiled twice shows once."""
         return PinReport(tuple(self._pins.values()))
 
-    def coverage(self, tuned: TunedPlan) -> Coverage:
+    def coverage(self, tuned: TunedPlan) -> TuningCoverage:
         """How much of a tuning launches in the graphs that are compiled so far."""
-        return Coverage.of(tuned, self.covered if self.wrappers and not self.mismatch else None)
+        return TuningCoverage.of(tuned, self.covered if self.wrappers and not self.mismatch else None)
 
     def warn_of_unused(self) -> None:
         """Once every graph of a call is compiled: name a change to a kernel that the function does not have."""
@@ -73,15 +82,17 @@ class KernelSwitch:
         tuned, unknown, failures = self.plan.tuned, [], []
         for name, default in wrapper.kernels.items():
             kernel, launched = GeneratedKernel.of(default), default
-            if choices := self._choices(kernel):
+            alike = sizing.matching(kernel, tuned.sized) if tuned and not self.mismatch else []
+            is_known = not tuned or alike or kernel.key in tuned.keys or (wrapper.is_backward and not tuned.backward)
+            if choices := self._choices(kernel, alike):
                 try:
                     launched = self._load_all(kernel, choices)
-                    pins = [_pin(kernel, each.choice) for each, _ in choices]
-                    self.covered |= {each.key for each, _ in choices}
+                    pins = [_pin(kernel, each.choice) for each in choices]
+                    self.covered |= {each.kernel.key for each in choices}
                 except Exception as error:
                     pins = [Pin(kernel.name, DEFAULT, None, str(error)[:300])]
                     failures += pins
-            elif self.mismatch or not tuned or kernel.key in tuned.keys or (wrapper.is_backward and not tuned.backward):
+            elif self.mismatch or is_known:
                 pins = [Pin(kernel.name, DEFAULT, None, self.mismatch or "it was not tuned")]
             else:
                 pins = [Pin(kernel.name, DEFAULT, None, "it is not in the tuning")]
@@ -94,24 +105,22 @@ class KernelSwitch:
             )
         return unknown
 
-    def _choices(self, kernel: GeneratedKernel) -> list[tuple[SizedChoice, GeneratedKernel]]:
+    def _choices(self, kernel: GeneratedKernel, alike: list[tuple[SizedChoice, GeneratedKernel]]) -> list[_Chosen]:
         """What was chosen for a kernel: one thing, or one for each size. An edit on top of a tuning comes first."""
-        tuned, choice = self.plan.tuned, self.plan.kernels.get(kernel.key)
-        sized = sizing.matching(kernel, tuned.sized) if tuned and not self.mismatch else []
-        if choice and all(choice != each.choice for each, _ in sized):
-            return [(SizedChoice(kernel.key, "", {}, choice), kernel)]
-        return sized
+        sized = [_Chosen(tuned, each.choice, each.sizes) for each, tuned in alike if each.choice]
+        choice = self.plan.kernels.get(kernel.key)
+        return [_Chosen(kernel, choice, {})] if choice and all(choice != each.choice for each in sized) else sized
 
-    def _load_all(self, kernel: GeneratedKernel, choices: list[tuple[SizedChoice, GeneratedKernel]]) -> Any:
-        choices = [*{repr(each[0].sizes): each for each in reversed(choices)}.values()]  # not every size varies
-        distinct = {repr(each.choice): (tuned, each.choice) for each, tuned in choices}
-        launched = {name: _load(*pair) for name, pair in distinct.items()}
+    def _load_all(self, kernel: GeneratedKernel, choices: list[_Chosen]) -> Any:
+        choices = [*{repr(each.sizes): each for each in reversed(choices)}.values()]  # not every kernel's size varies
+        distinct = {repr(each.choice): each for each in choices}
+        launched = {name: _load(each.kernel, each.choice) for name, each in distinct.items()}
         if len(choices) == 1:
             return launched.popitem()[1]
         # A small kernel may serve several tensors of one call, so only the slowest one tells the call's size.
         times_us = self.plan.tuned.times_us if self.plan.tuned else {}
-        is_slowest = max(times_us, key=times_us.__getitem__, default="") in {each.key for each, _ in choices}
-        by_size = [(each.sizes, launched[repr(each.choice)]) for each, _ in choices]
+        is_slowest = max(times_us, key=times_us.__getitem__, default="") in {each.kernel.key for each in choices}
+        by_size = [(each.sizes, launched[repr(each.choice)]) for each in choices]
         return sizing.BySize(kernel, by_size, self._warn_of_size if is_slowest else None)
 
     def _warn_of_size(self, sizes: str) -> None:

@@ -105,7 +105,8 @@ def _heuristics(function: ast.FunctionDef) -> list[str]:
 
 
 def _span(function: ast.FunctionDef) -> range:
-    return range(min(node.lineno for node in (function, *function.decorator_list)), (function.end_lineno or 0) + 1)
+    first = function.decorator_list[0] if function.decorator_list else function
+    return range(first.lineno, (function.end_lineno or 0) + 1)
 
 
 def _check_signature(original: KernelSource, kernel: ast.FunctionDef) -> None:
