@@ -90,8 +90,8 @@ def _measure(given: argparse.Namespace) -> None:
         raise ToolkitError(f"tk.{given.command} has no option {min(unknown)!r:.40}. See help(tk.{given.command}).")
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ToolkitError(f"Cannot write {out}. Name a file that you can write with --out.")
-    step = shipping.capture(partial(_run_script, given.script, given.arguments), given.step)
-    result = getattr(step, given.command)(**settings)
+    script = partial(_run_script, given.script, given.arguments)
+    result = shipping.capture(script, given.step, then=lambda step: getattr(step, given.command)(**settings))
     if os.environ.get("RANK", "0") == "0":
         result.save(out)
         print(f"{result!r}\n\nSaved in {given.out}")

@@ -9,9 +9,10 @@ import inspect
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,6 +30,7 @@ class CapturedCall:
 
     call: Any
     is_grad_enabled: bool
+    is_inference: bool
     autocast: dict[str, torch.dtype]
 
     @property
@@ -41,6 +43,7 @@ class CapturedCall:
     def enter(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(self.call.within())
+        stack.enter_context(torch.inference_mode(self.is_inference))
         stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
         for device, dtype in self.autocast.items():
             stack.enter_context(torch.autocast(device, dtype))
@@ -131,36 +134,49 @@ class _StepCounter:
 
     def __init__(self, wanted: int) -> None:
         self.wanted, self.number, self.step = wanted, 0, CapturedStep()
+        self.has_own_plan = False
         self._shapes: dict[int, list[torch.Size]] = {}
 
-    def on_call(self, call: Any) -> None:
+    def lets_run(self, call: Any) -> bool:
         from toolkit._seam.tensors import leaves
 
         fn, backend = call.settings.original, call.settings.backend
-        if getattr(backend, "compiler_name", "") == "toolkit":
-            raise ToolkitError(
-                "This job calls a function from passes.apply, or with a tuning or an edit of its own, which cannot be "
-                "captured. Compile it with torch.compile, or pass it to the tool yourself."
-            )
         if backend is not None:  # torch itself runs cond and flex attention through an eager backend
-            return
+            self.has_own_plan = getattr(backend, "compiler_name", "") == "toolkit"
+            return not self.has_own_plan
         if not self.number or any(each.call.settings.original is fn for each in self.step.calls):
             if self.number == self.wanted:
-                raise _StepEnded
+                return False
             self.number, self.step = self.number + 1, CapturedStep(sizes_vary=self.step.sizes_vary)
         shapes = [leaf.shape for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, torch.Tensor)]
         self.step.sizes_vary |= self._shapes.setdefault(id(fn), shapes) != shapes
         autocast = {each: torch.get_autocast_dtype(each) for each in _DEVICES if torch.is_autocast_enabled(each)}
-        self.step.calls.append(CapturedCall(call, torch.is_grad_enabled(), autocast))
+        self.step.calls.append(CapturedCall(call, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast))
+        return True
 
     def on_backward(self) -> None:
         self.step.backward = any(each.is_grad_enabled for each in self.step.calls)
 
+    def captured(self) -> CapturedStep:
+        if self.has_own_plan:
+            raise ToolkitError(
+                "This job calls a function from passes.apply, or with a tuning or an edit of its own, which cannot be "
+                "captured. Compile it with torch.compile, or pass it to the tool yourself."
+            )
+        if not self.number:
+            raise ToolkitError(
+                "The job called nothing that Inductor compiles. Use torch.compile, or a Trainer's torch_compile=True."
+            )
+        if self.number < self.wanted:
+            raise ToolkitError(f"The job ended after {self.number} of {self.wanted} steps. Choose an earlier step.")
+        return self.step
 
-def capture(job: Callable[[], Any], step: int = 3) -> CapturedStep:
+
+def capture(job: Callable[[], Any], step: int = 3, then: Callable[[CapturedStep], Any] = lambda step: step) -> Any:
     """Run `job()` to the end of its `step`-th step, stop it there, and return that step's compiled calls.
 
-    A step ends when a compiled callable is called again. What the job has done by then stays done.
+    A step ends when a compiled callable is called again. What the job has done by then stays done. With `then`, the
+    result is `then(step)`, which runs before the job leaves its `with` blocks or ends its process group.
 
     >>> shipping.capture(trainer.train).profile()
     """
@@ -171,17 +187,21 @@ def capture(job: Callable[[], Any], step: int = 3) -> CapturedStep:
         raise ToolkitError("capture takes the job as a function, such as trainer.train with no brackets after it.")
     if type(step) is not int or step < 1:
         raise ToolkitError(f"step={step!r:.40} is no step. They count from 1.")
-    counter = _StepCounter(step)
+    counter, result = _StepCounter(step), Future[Any]()
+
+    def stop() -> NoReturn:
+        patches.close()
+        try:
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # as in a backward pass
+                result.set_result(then(counter.captured()))
+        except Exception as error:
+            result.set_exception(error)
+        raise _StepEnded
+
     with Patches() as patches, contextlib.suppress(_StepEnded):
-        calls.watch(patches, counter.on_call, counter.on_backward)
+        calls.watch(patches, counter.lets_run, counter.on_backward, stop)
         job()
-    if not counter.number:
-        raise ToolkitError(
-            "The job called nothing that Inductor compiles. Use torch.compile in it, or a Trainer's torch_compile=True."
-        )
-    if counter.number < step:
-        raise ToolkitError(f"The job ended after {counter.number} of {step} steps. Choose an earlier step.")
-    return counter.step
+    return result.result() if result.done() else then(counter.captured())
 
 
 def export(

@@ -8,7 +8,7 @@ import torch
 
 import toolkit as tk
 from tests.autotune.emulated import EmulatedGpu, _InThisThread, with_emulated_gpu
-from toolkit import shipping
+from toolkit import passes, shipping
 from toolkit.__main__ import main
 from toolkit.autotune import executors
 from toolkit.processes import isolated
@@ -140,6 +140,23 @@ def test_autocast_and_sizes_that_vary_are_captured():
     assert [step.run(tool) for step in steps] == [(False, False), (True, False)]
     with steps[0].calls[0].enter():
         assert torch.mm(A, A).dtype == torch.bfloat16
-    for wrong, message in ((job, "after 3 of 4 steps"), (list, "nothing that Inductor compiles"), (3, "no brackets")):
+    wrong_jobs = {"after 3 of 4 steps": job, "nothing that Inductor compiles": list, "no brackets": 3}
+    for message, wrong in (wrong_jobs | {"passes.apply": lambda: passes.apply(torch.t)(A)}).items():
         with pytest.raises(tk.ToolkitError, match=message):
             shipping.capture(wrong, step=4)
+
+
+def test_a_tool_runs_inside_the_jobs_own_blocks_and_its_error_is_not_the_jobs_to_catch():
+    compiled, state = torch.compile(lambda a: a.t()), []
+
+    def job():
+        state.append("open")
+        try:
+            with contextlib.suppress(Exception):
+                compiled(A), compiled(A)
+        finally:
+            state.append("closed")
+
+    assert shipping.capture(job, 1, then=lambda step: state[-1]) == "open" and state[-1] == "closed"
+    with pytest.raises(ZeroDivisionError):
+        shipping.capture(job, 1, then=lambda step: 1 / 0)

@@ -1,9 +1,11 @@
 """Holding an edited kernel to the original: it must compile, and give the same outputs on made-up arguments."""
 
 import ast
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ MOST_EMULATED = 1 << 26  # elements of one argument
 _TRITON_ERROR = re.compile(r"CompilationError: at (\d+):\d+:\n(?:.*\n)*?(.*)\n *\^\n?(.*)")
 _UNCHECKED = "Pass check=False to take it unchecked."
 
-Launch = Callable[[GeneratedKernel, tuple[Any, ...]], None]
+Launch = Callable[[Any, tuple[Any, ...], Any], None]
 
 
 def edited_record(original: KernelRecord, edit: Edit) -> KernelRecord:
@@ -63,16 +65,20 @@ def at_users_line(error: ToolkitError, edit: Edit) -> CompileFailed:
 def compare(original: KernelRecord, edited: KernelRecord, target: Target, tolerance: float | None) -> None:
     """Raise unless both kernels leave the same values in all arguments."""
     if torch.cuda.is_available() and machine.target_of().name == target.name:
-        launch = _on_gpu(original)
+        with contextlib.closing(GpuWorker()) as worker:
+            _compare(original, edited, partial(_launch_on_gpu, worker), tolerance)
     elif max(argument.elements for argument in original.arguments) > MOST_EMULATED:
         raise ToolkitError(f"The emulator checks an edit on at most {MOST_EMULATED:,} elements a tensor. {_UNCHECKED}")
     else:
-        launch = lambda kernel, args: run_generated(kernel.autotuner, args, original.config)  # noqa: E731
+        _compare(original, edited, run_generated, tolerance)
+
+
+def _compare(original: KernelRecord, edited: KernelRecord, launch: Launch, tolerance: float | None) -> None:
     before, after = (generated_kernel(each.module, each.function) for each in (original, edited))
 
     def results(kernel: GeneratedKernel, is_positive: bool, integers: int) -> dict[str, Any]:
         arguments = _arguments(original, before, is_positive, integers)
-        launch(kernel, tuple(arguments.values()))
+        launch(kernel.autotuner, tuple(arguments.values()), original.config)
         return arguments
 
     for is_positive in (False, True):  # positive floats reach what lies behind a root or a logarithm
@@ -88,14 +94,9 @@ def compare(original: KernelRecord, edited: KernelRecord, target: Target, tolera
                 _require_close(original.describe(name), got, expected[name], tolerance)
 
 
-def _on_gpu(record: KernelRecord) -> Launch:
-    worker = GpuWorker()
-
-    def launch(kernel: GeneratedKernel, args: tuple[Any, ...]) -> None:
-        with worker.launch_after(kernel.autotuner, as_config(record.config), args):
-            pass
-
-    return launch
+def _launch_on_gpu(worker: GpuWorker, kernel: Any, args: tuple[Any, ...], config: Any) -> None:
+    with worker.launch_after(kernel, as_config(config), args):
+        pass
 
 
 def _arguments(record: KernelRecord, kernel: GeneratedKernel, is_positive: bool, integers: int) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class TuningCoverage:
             raise ToolkitError(f"{self} {STRICT}")
 
     def __repr__(self) -> str:
+        if self.share and not self.kernels:
+            return f"The tuning of {self.name:.60} covers every graph with its passes and settings, and has no kernels."
         percent = math.floor(round(100 * self.share, 6))
         kernels = f"{self.covered} of {self.kernels} kernels"
         return f"The tuning of {self.name:.60} covers {percent}% of its tuned kernel time ({kernels})."

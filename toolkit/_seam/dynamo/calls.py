@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._dynamo import eval_frame
@@ -31,8 +31,16 @@ class CompiledCall(NamedTuple):
     within: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def watch(patches: Patches, on_call: Callable[[CompiledCall], None], on_backward: Callable[[], None]) -> None:
-    """Before each outermost call of a compiled function, and each backward pass outside one. `on_call` may raise."""
+def watch(
+    patches: Patches,
+    lets_run: Callable[[CompiledCall], bool],
+    on_backward: Callable[[], None],
+    stop: Callable[[], NoReturn],
+) -> None:
+    """Before each outermost call of a compiled function, and each backward pass outside one.
+
+    `stop` runs in the place of a call that is not let run.
+    """
 
     @patches.around(eval_frame, "_callback_from_stance")
     def entering(original: Any, callback: Any) -> Any:
@@ -41,11 +49,11 @@ def watch(patches: Patches, on_call: Callable[[CompiledCall], None], on_backward
         if callback and _is_compiled(caller) and not _is_inside_compiled(caller.f_back) and not is_recomputing:
             names, ddp = caller.f_locals, DistributedDataParallel._get_active_ddp_module()
             within = ddp._inside_ddp_forward if ddp else contextlib.nullcontext
-            try:
-                on_call(CompiledCall(settings_in(names["self"], names["fn"]), names["args"], names["kwargs"], within))
-            except BaseException:
+            if not lets_run(
+                CompiledCall(settings_in(names["self"], names["fn"]), names["args"], names["kwargs"], within)
+            ):
                 _leave(names)
-                raise
+                stop()
         return original(callback)
 
     @patches.around(torch.autograd, "_engine_run_backward")
