@@ -2,16 +2,19 @@
 
 import contextlib
 import io
+from dataclasses import replace
 
 import pytest
 import torch
 
 import toolkit as tk
 from tests.autotune.emulated import EmulatedGpu, _InThisThread, with_emulated_gpu
-from toolkit import passes, shipping
+from toolkit import machine, passes, shipping
 from toolkit.__main__ import main
 from toolkit.autotune import executors
+from toolkit.benchmarks.strategies import landscapes
 from toolkit.processes import isolated
+from toolkit.records.tuning import ChangeTrial
 
 A = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
 # Like a trainer, it passes keywords, and differentiates one of two outputs.
@@ -160,3 +163,21 @@ def test_a_tool_runs_inside_the_jobs_own_blocks_and_its_error_is_not_the_jobs_to
     assert shipping.capture(job, 1, then=lambda step: state[-1]) == "open" and state[-1] == "closed"
     with pytest.raises(ZeroDivisionError):
         shipping.capture(job, 1, then=lambda step: 1 / 0)
+
+
+def test_a_saved_tuning_brings_a_pass_of_ones_own_into_a_script(script):
+    (script.parent / "mine.py").write_text(
+        "import torch\nfrom toolkit import passes\n\n"
+        "@passes.graph_pass(stage='pre_grad')\ndef flip(graph):\n"
+        "    (node,) = graph.find_nodes(op='call_function', target=torch.mm)\n"
+        "    node.args = node.args[::-1]\n    return 1\n"
+    )
+    script.write_text(
+        "import torch\na, b = torch.eye(2)[[1, 0]], torch.arange(4.0).view(2, 2)\n"
+        "print(torch.compile(lambda a, b: torch.mm(a, b))(a, b).equal(b @ a))\n"
+    )
+    kept = {"passes": ("flip",), "changes": (ChangeTrial("flip", "pass", "faster", digest=""),), "kernels": ()}
+    replace(landscapes()["rope"].record, platform=machine.platform_here(), **kept).save("tuning.json")
+    status, _, err = command("run", "tuning.json", "train.py")
+    assert status == 2 and "your pass 'flip'" in err
+    assert isolated(lambda: command("run", "--define", "mine.py", "tuning.json", "train.py"))[:2] == (0, "True\n")
