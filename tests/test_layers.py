@@ -17,6 +17,7 @@ LAYERS = [
     {"records", "memory"},
     {"machine", "views", "numerics", "user_code"},
     {"_seam"},
+    {"ranks"},
     {"processes", "clock"},
     {"kernels"},
     {"compiler"},
@@ -26,8 +27,8 @@ LAYERS = [
     {"diagnosis", "profiler"},
     {"ops", "autotune"},
     {"loading"},
-    {"widgets", "library"},
-    {"benchmarks"},
+    {"widgets", "library", "shipping"},
+    {"benchmarks", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 TRITON_PUBLIC = {"jit", "autotune", "heuristics", "Config", "language", "cdiv", "next_power_of_2", "__version__"}

@@ -72,7 +72,7 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext toolkit` adds the cell magic `%%inspect`."""
+    """`%load_ext toolkit` adds the magics `%%inspect` and `%%edit_kernel`."""
     shell.register_magics(import_module("toolkit.widgets.magic").ToolkitMagics)
 
 

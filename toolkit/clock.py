@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from toolkit import ranks
 from toolkit._seam.tensors import stall_gpu
 from toolkit.records.timing import Timing
 
@@ -80,7 +81,7 @@ def step_time(steps: Sequence[Work], device: torch.device, before: Work = lambda
 
     for step in steps:
         run(step, 3)  # CUDA graphs warm up, record and replay
-    rough_us = max(run(step, 1) for step in steps)
+    rough_us = ranks.largest(max(run(step, 1) for step in steps))
     count = max(3, min(100, int(_GROUP_US / rough_us))) if rough_us < _STEP_TIMING_US / 10 else 1
     samples: list[list[float]] = [[] for _ in steps]
     for index in _turns(len(steps), rounds_within(_STEP_TIMING_US, len(steps) * count * rough_us, 15)):
@@ -105,7 +106,7 @@ def probe_us(call: Work, on_gpu: bool = True, before: Work = lambda: None) -> tu
 
 def rounds_within(duration_us: float, round_us: float, most: int) -> int:
     """As many rounds as fit in the duration, but at least five."""
-    return max(5, min(most, int(duration_us / max(round_us, 1.0))))
+    return max(5, min(most, int(duration_us / ranks.largest(max(round_us, 1.0)))))
 
 
 def _turns(calls: int, rounds: int) -> list[int]:

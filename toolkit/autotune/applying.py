@@ -16,8 +16,9 @@ from toolkit._seam.triton.jit import Decorated
 from toolkit.autotune.rewrites.combine import Rewrites
 from toolkit.autotune.tasks.code_shapes import CODE_SHAPES
 from toolkit.compiler import callables
-from toolkit.compiler.plan import Heuristics, KernelChoice, Plan, TunedPlan
+from toolkit.compiler.plan import Heuristics, KernelChoice, Plan, SizedChoice, TunedPlan
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.kernels.edits import Edit
 from toolkit.kernels.handwritten import KernelCopy
 from toolkit.machine import mismatch, target_of
 from toolkit.passes.applying import planned
@@ -31,12 +32,13 @@ _TEXT_OPTIONS = ("max_autotune_gemm_backends", "max_autotune_conv_backends", "ma
 Matmuls = dict[tuple[int, int, int], Config]  # what max-autotune chose for each matmul's (M, N, K)
 
 
-def to_function(record: TuningRecord, fn: Any, options: Mapping[str, Any] | None = None) -> Any:
+def to_function(record: TuningRecord, fn: Any, options: Mapping[str, Any] | None = None, strict: bool = False) -> Any:
     """`fn` compiled as it was when tuned, launching the winners."""
-    return callables.apply(fn, Plan(check_options(options), tuned=tuned_plan(record)))
+    return callables.apply(fn, Plan(check_options(options), tuned=replace(tuned_plan(record), strict=strict)))
 
 
 def tuned_plan(record: TuningRecord) -> TunedPlan:
+    kernels = kernel_choices(record)
     matmuls = {kernel.matmul: kernel.default for kernel in record.used if kernel.matmul and kernel.default}
     is_this_torch = record.platform.torch == machine.current_platform("").torch  # another may have other options
     plan = Plan(
@@ -44,16 +46,19 @@ def tuned_plan(record: TuningRecord) -> TunedPlan:
         record.dynamic,
         passes=planned([_kept_pass(record, name) for name in record.passes]),
         heuristics=heuristics(record.code_shape, matmuls if searches_templates(record.options) else None),
-        kernels=kernel_choices(record),
+        kernels=kernels,
     )
-    return TunedPlan(plan, record.platform, frozenset(kernel.key for kernel in record.kernels), record.backward)
+    times_us = {k.key: k.launches * k.winner.timing.median_us for k in record.used if k.winner}
+    keys = frozenset(kernel.key for kernel in record.kernels)
+    sized = [SizedChoice(k.key, k.source, k.sizes, kernels.get(k.key)) for k in record.used if k.sizes]
+    return TunedPlan(plan, record.platform, keys, record.backward, record.name, times_us, (*sized,) * record.dynamic)
 
 
 def kernel_choices(record: TuningRecord) -> dict[str, KernelChoice]:
     kernels = {}
     for kernel in record.kernels:
         if winner := kernel.winner:
-            change = None if winner.variant == DEFAULT else Rewrites.named(winner.variant)
+            change = None if winner.variant == DEFAULT else Edit.named(winner.variant) or Rewrites.named(winner.variant)
             kernels[kernel.key] = KernelChoice(winner.config, change, kernel.winning_key)
     return kernels
 
@@ -132,13 +137,17 @@ class PinnedKernel:
         return PinReport((self._pin,))
 
 
-def to_kernel(record: TuningRecord, kernel: Any, grid: Any = None, keywords: Mapping[str, Any] = {}) -> PinnedKernel:
+def to_kernel(
+    record: TuningRecord, kernel: Any, grid: Any = None, keywords: Mapping[str, Any] = {}, strict: bool = False
+) -> PinnedKernel:
     """`kernel` under the winning config. If the tuning is of other code or another GPU, under its default."""
     if not jit.is_kernel(kernel) or len(record.kernels) != 1:
         raise ToolkitError(f"This is a tuning of the Triton kernel {record.name:.60}. Apply it to that kernel.")
     decorated, (tuned,) = jit.undecorate(kernel), record.kernels
     copy = KernelCopy.of(decorated.function)
     problem = mismatch(record.platform) or ("" if copy.digest == tuned.key else "the kernel or a helper has changed")
+    if problem and strict:
+        raise ToolkitError(f"This tuning does not apply: {problem}. Tune again, or leave strict out.")
     if not problem and tuned.winner is None:
         reasons = "; ".join(dict.fromkeys(trial.reason for trial in tuned.trials if trial.reason))
         raise ToolkitError(f"No config of {record.name:.60} passed: {reasons:.300}. See .trials, and fix the kernel.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from toolkit import memory
+from toolkit import memory, ranks
 from toolkit._seam import profiling
 from toolkit._seam.tensors import copy_all
 from toolkit.autotune import applying, jobs
@@ -82,7 +82,7 @@ class FunctionBuilder(Observer):
 
     def gpu_time(self, calls: Sequence[Caller]) -> list[Timing]:
         """What the function changes is put back before every call, or a position counter would run out of its cache."""
-        return self.gpu.time_functions(calls, partial(self.state.restore, self._changed_by(calls[0])))
+        return ranks.slowest(self.gpu.time_functions(calls, partial(self.state.restore, self._changed_by(calls[0]))))
 
     def wall_time(self, calls: Sequence[Caller]) -> list[Timing]:
         """Calls follow one another, so only such counters are put back between them, in one launch."""
@@ -94,7 +94,8 @@ class FunctionBuilder(Observer):
             call()
             copy_all(live, saved)
 
-        return self.gpu.time_steps([partial(step, call) for call in calls], partial(self.state.restore, changed))
+        steps = [partial(step, call) for call in calls]
+        return ranks.slowest(self.gpu.time_steps(steps, partial(self.state.restore, changed)))
 
     def peak_bytes(self, call: Caller, times: int = 1) -> int:
         """With the weights and the arguments."""
@@ -104,7 +105,7 @@ class FunctionBuilder(Observer):
                 call()
 
         self.state.restore()
-        return self.state.size + self.gpu.peak_bytes(run)
+        return ranks.largest(self.state.size + self.gpu.peak_bytes(run))
 
     def _changed_by(self, call: Caller) -> list[Any]:
         self.state.restore()
@@ -189,7 +190,7 @@ class FunctionBuild:
         self._builder.state.restore()
         before = gpu.allocated_bytes()
         _outputs = self.compiled(*call.args, **call.kwargs)
-        return gpu.allocated_bytes() - before
+        return ranks.largest(gpu.allocated_bytes() - before)
 
     def arguments_of(self, keys: Collection[str], room: float) -> dict[str, tuple[jobs.Buffer, ...]]:
         """The memory of these kernels' arguments, as each one's first launch finds it. Past `room`, on the host."""

@@ -1,12 +1,13 @@
 """Tuning a function: first its graph, then every kernel that the winning graph compiles to."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from toolkit import ranks
 from toolkit._seam.triton import driver
 from toolkit.autotune import applying
 from toolkit.autotune.builds import FunctionBuild, FunctionBuilder
@@ -93,11 +94,17 @@ def _tune_on_gpu(
         own_kernels = [one for one in launched if owners[one.kernel.key] is build]
         batches.set_stakes(own_kernels, steps.launch_times(build), rates_of(session.target).bytes_per_us)
     tasks = generated.make_tasks(launched, settings, axes, own.kernels)
-    _search_kernels(session, builder, steps, tasks, owners)
-    record = steps.with_changes(session.record(tasks, notes=notes, **about))
+    if ranks.is_first():
+        with ranks.leading() as announce:
+            _search_kernels(session, builder, steps, tasks, owners, lambda build: announce(everyone.index(build)))
+    else:  # a step's collectives need every rank
+        session.search([])
+        for place in ranks.following():
+            everyone[place].arguments_of((), 0)
+    record = ranks.agreed(steps.with_changes(session.record(tasks, notes=notes, **about)))
     record, winner = final_comparison.compare(record, base, builds, builder.time, on_host=steps.is_model)
     assert isinstance(winner, FunctionBuild)
-    return steps.finish(record, winner), winner
+    return ranks.agreed(steps.finish(record, winner)), winner
 
 
 def _check_work(launched: Sequence[LaunchedKernel], changes: Sequence[ChangeTrial]) -> None:
@@ -111,6 +118,7 @@ def _search_kernels(
     steps: StepTuner,
     tasks: list[Task],
     owners: Mapping[str, FunctionBuild],
+    before_run: Callable[[FunctionBuild], Any],
 ) -> None:
     """A model's kernels go in batches, and the step runs once more for the arguments of each."""
     room, gpu = steps.room_bytes, builder.gpu
@@ -125,6 +133,7 @@ def _search_kernels(
         # A job that is too large for a batch needs all the room in its worker, so its copies wait on the host.
         found, left = dict[str, Any](), spare if sizes[batch[0].about.key] <= most else 0
         for build in dict.fromkeys(owners[task.about.key] for task in batch):
+            before_run(build)
             before = gpu.allocated_bytes()
             found |= build.arguments_of({t.about.key for t in batch if owners[t.about.key] is build}, left)
             left -= gpu.allocated_bytes() - before
@@ -150,19 +159,20 @@ def _build_code_shapes(
     if applying.searches_templates(base.plan.options):
         # Max-autotune also decides fusions by timing. What is tuned has to be what `apply` gets without that search.
         sized = ((generated.matmul_sizes(one.kernel), one) for one in base.known.values())
-        matmuls = {sizes: generated.inductors_configs(one)[0] for sizes, one in sized if sizes}
+        matmuls = ranks.agreed({sizes: generated.inductors_configs(one)[0] for sizes, one in sized if sizes})
         settled = builder.build(base.plan, DEFAULT, matmuls)
-        builds, cost_s = builds if settled.launches == base.launches else [settled], settled.compile_s
+        builds, cost_s = [settled] if ranks.largest(settled.launches != base.launches) else builds, settled.compile_s
     if settings.variants and not axes:
         # Each code shape is a compilation of the whole function. They may take as long again as the search.
         spent_s = 0.0
-        for name in code_shapes.promising([one.kernel for build in (base, *builds) for one in build.known.values()]):
-            if spent_s + cost_s / 2 > settings.budget_s:
+        kernels = [one.kernel for build in (base, *builds) for one in build.known.values()]
+        for name in ranks.agreed(list(code_shapes.promising(kernels))):
+            if ranks.largest(spent_s + cost_s / 2) > settings.budget_s:
                 break
             try:
                 build = builder.build(base.plan, name, matmuls)
                 cost_s = build.compile_s
-                builds += [build] if all(build.launches != other.launches for other in builds) else []
+                builds += [build] if ranks.agreed(all(build.launches != other.launches for other in builds)) else []
             except Exception as error:
                 notes.append(f"The code shape {name} did not compile: {str(error).strip().splitlines()[0]:.200}")
             spent_s += cost_s

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.autotune import strategies
 from toolkit.autotune.search import replay
 from toolkit.autotune.settings import check_trials
+from toolkit.autotune.shippable import Shippable
 from toolkit.autotune.space import identity
 from toolkit.errors import ToolkitError
 from toolkit.records import display
@@ -17,9 +18,10 @@ from toolkit.views import tuning_changes, tuning_plots
 
 if TYPE_CHECKING:
     from toolkit.autotune.jobs import TrialKernels
+    from toolkit.compiler.plan import TunedPlan
 
 
-class Tuning(Result[TuningRecord]):
+class Tuning(Result[TuningRecord], Shippable):
     """The trials and winners of one search.
 
     >>> t = tk.tune(fn, x)
@@ -68,10 +70,11 @@ class Tuning(Result[TuningRecord]):
             raise ToolkitError("A loaded tuning holds no code. Use .apply(fn) with the function that was tuned.")
         return self._compile_winners()
 
-    def apply(self, fn: Any, options: Mapping[str, Any] | None = None) -> Any:
+    def apply(self, fn: Any, options: Mapping[str, Any] | None = None, strict: bool = False) -> Any:
         """`fn` with the winners pinned, and no search. Its `.pinned()` reports which kernels they were.
 
         On another GPU or torch, and for kernels that the tuning does not know, it warns and uses the defaults.
+        With `strict` it raises.
 
         >>> fast = tk.load("rms.json").apply(fn)
         """
@@ -80,10 +83,10 @@ class Tuning(Result[TuningRecord]):
 
         self._check_timed()
         if self.record.subject == "kernel":
-            return applying.to_kernel(self.record, fn)
+            return applying.to_kernel(self.record, fn, strict=strict)
         if is_kernel(fn) or not callable(fn):
             raise ToolkitError(f"This is a tuning of the function {self.record.name:.60}. Apply it to that function.")
-        return applying.to_function(self.record, fn, options)
+        return applying.to_function(self.record, fn, options, strict)
 
     def binary(self, kernel: KernelTuning, trial: Trial | Finalist) -> Any:
         """Triton's CompiledKernel for one trial. None if that did not compile, or the tuning was loaded.
@@ -118,6 +121,14 @@ class Tuning(Result[TuningRecord]):
         if "beside" in choices:
             choices["beside"] = [other.record for other in choices["beside"]]
         return tuning_plots.plot(self.record, kind, kernel, **choices)
+
+    def tuned_plan(self) -> "TunedPlan":
+        from toolkit.autotune import applying
+
+        self._check_timed()
+        if self.record.subject == "kernel":
+            raise ToolkitError(f"This is a tuning of the Triton kernel {self.record.name:.60}. Use .apply(kernel).")
+        return applying.tuned_plan(self.record)
 
     def _check_timed(self) -> None:
         if self.record.basis == "compiled":

@@ -149,11 +149,15 @@ def _executor(given: Any) -> Any:
 
 
 def _tune_one(call: Any, args: Sequence[Any], settings: Any) -> Any:
+    from toolkit import ranks
     from toolkit._seam.triton.jit import is_kernel
     from toolkit.autotune import functions, handwritten
+    from toolkit.compiler import installing
 
     tune_call = handwritten.tune_kernel if is_kernel(call.fn) else functions.tune_function
-    tuning = tune_call(replace(call, args=tuple(args)), settings)
+    may_have_collectives = not (is_kernel(call.fn) or settings.target) and getattr(settings.executor, "together", True)
+    with installing.paused(), ranks.together(may_have_collectives):
+        tuning = tune_call(replace(call, args=tuple(args)), settings)
     record = tuning.record
     if is_kernel(call.fn) and record.basis == "measured" and record.ended != "interrupt" and tuning.best is None:
         warnings.warn(f"No config of {record.name} passed. .trials has the reasons.", ToolkitWarning, stacklevel=3)

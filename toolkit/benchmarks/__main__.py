@@ -29,6 +29,7 @@ SECTIONS = (
     "approximate",
     "steps",
     "whole_steps",
+    "shipping",
     "profiles",
     "estimates",
     "efficiencies",

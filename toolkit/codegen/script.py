@@ -7,7 +7,7 @@ from toolkit.errors import ToolkitError
 from toolkit.kernels.source import KernelSource
 from toolkit.records.kernel import KernelRecord
 
-_DTYPES = {
+DTYPES = {
     **{"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "i1": "bool", "u1": "bool"},
     **{f"{sign[0]}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp8e4b8": "float8_e4m3fnuz", "fp8e5b16": "float8_e5m2fnuz"},
@@ -66,7 +66,7 @@ def _value(kernel: KernelRecord, name: str, constants: dict[str, str]) -> str:
     if argument.role == "descriptor":
         raise ToolkitError(f"{kernel.name} takes the TMA descriptor {name}, which a script cannot make up.")
     if argument.role in ("pointer", "workspace"):
-        dtype = f"torch.{_DTYPES[argument.type.lstrip('*k')]}"
+        dtype = f"torch.{DTYPES[argument.type.lstrip('*k')]}"
         if argument.role == "workspace":
             return f"torch.zeros({argument.elements}, dtype={dtype}, device=device)"
         return f"tensor({argument.elements}, {dtype}, device{'' if argument.divisible_by_16 else ', offset=1'})"

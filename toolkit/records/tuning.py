@@ -88,6 +88,7 @@ class KernelTuning:
     winning_source: str = ""
     winning_key: str = ""
     explanation: str = ""
+    sizes: dict[str, int] = field(default_factory=dict)  # of its loops, such as xnumel
 
     @property
     def winner(self) -> Finalist | None:

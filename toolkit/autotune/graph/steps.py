@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from toolkit import memory
+from toolkit import memory, ranks
 from toolkit.autotune.builds import FunctionBuild, FunctionBuilder
 from toolkit.autotune.graph import options, subgraph_trials
 from toolkit.autotune.graph.search import Changes, GraphSearch, Measured, StepFailure, is_faster
@@ -87,13 +87,13 @@ class StepTuner:
         first = None if isinstance(default, StepFailure) else self._timed((), None)
         search = GraphSearch(self, first, self.changes, self._limit, not self._allows_graphs)
         try:
-            with memory.limited(self._builder.gpu.device, self.room_bytes):
+            with memory.limited(self._builder.gpu.device, self.room_bytes), ranks.apart():
                 budget_s = _SUBGRAPH_SHARE * self._settings.graph_budget_s
                 rows = subgraph_trials.try_passes(
                     survey, self._builder.gpu, self._plan.options, self._settings.slack, budget_s
                 )
             del survey
-            search.rows = {row.name: row for row in rows}
+            search.rows = {row.name: row for row in ranks.agreed(rows)}
             search.run(self._promising)
         except KeyboardInterrupt:
             if search.best is None or search.best.trial.peak_bytes > self._limit:
@@ -107,7 +107,7 @@ class StepTuner:
         return self._builds[self.best]
 
     def has_time(self) -> bool:
-        return time.monotonic() + self._compile_s < self._deadline
+        return ranks.largest(time.monotonic() + self._compile_s - self._deadline) < 0
 
     def measure(self, changes: Changes, rival: Changes | None) -> Measured | StepFailure:
         def work() -> Measured | StepFailure:
@@ -174,7 +174,8 @@ class StepTuner:
         if not (self._settings.searches_options and self.is_model):
             return []
         launches = [(kernel.category, time_us) for kernel, time_us in self.launch_times(self._builds[step.changes])]
-        return options.promising(launches, self._target, (step.gpu or step.step).median_us, self._plan.options)
+        step_us = (step.gpu or step.step).median_us
+        return ranks.agreed(options.promising(launches, self._target, step_us, self._plan.options))
 
     def with_changes(self, record: TuningRecord) -> TuningRecord:
         """The record with the passes and settings that were tried, and those that are kept."""

@@ -45,8 +45,9 @@ class Survey(Observer):
         trials.add_passes(patches, slots, self._keep_input)
 
     def real_input(self, name: str, spec: TensorSpec) -> Tensor | None:
-        """The tensor that a graph's input of this name was called with."""
-        return self._inputs.get((name, spec.shape, spec.dtype, spec.device))
+        """The tensor that a graph's input of this name was called with, unless FSDP has freed its memory."""
+        given = self._inputs.get((name, spec.shape, spec.dtype, spec.device))
+        return given if given is not None and given.untyped_storage().nbytes() else None
 
     def _keep_input(self, name: str, given: Any) -> None:
         if type(given) is nn.Parameter or (type(given) is Tensor and given.nbytes <= _HELD_BYTES):

@@ -9,6 +9,7 @@ from toolkit import machine
 from toolkit.autotune.rewrites import pdl, seeds
 from toolkit.autotune.rewrites.kernel import REWRITES, Declined, Kernel, lookup, need
 from toolkit.errors import ToolkitError, ToolkitWarning
+from toolkit.kernels.edits import Edit
 from toolkit.kernels.source import KernelSource
 
 MOST_VARIANTS = 6
@@ -192,5 +193,7 @@ def rebuild(source: str, name: str, names: Sequence[str]) -> Variant:
 
 def describe(names: Sequence[str]) -> str:
     """What a variant does and why that is faster, in a sentence or two for each rewrite."""
+    if names and Edit.named(names[0]):
+        return "Your edit of the kernel."
     known = [REWRITES[name].summary if name in REWRITES else f"Applies {name}, which is not defined." for name in names]
     return " ".join(known) or "Inductor's own code."

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from toolkit import memory
+from toolkit import memory, ranks
 from toolkit.autotune.tasks.code_shapes import CODE_SHAPES
 from toolkit.numerics import closeness, distances
 from toolkit.records.timing import Timing
@@ -26,6 +26,10 @@ class Move:
     difference: float
     allowed: bool = True
     rounding: float | None = None
+
+
+def _severity(move: Move) -> tuple[bool, float]:
+    return not move.allowed, move.difference
 
 
 class Drift:
@@ -49,14 +53,15 @@ class Drift:
     def judge(self, results: Labelled) -> Move:
         """The move that matters most. Each result has its own limit, so a noisy one excuses no other."""
         differences = self._differences(results)
+        noise = {label: self._noise.get(label, 0.0) for label in differences}
+        far = [label for label in differences if differences[label] > closeness.allowed_drift(noise[label])]
+        roundings = self._roundings if ranks.largest(bool(far)) else {}  # it runs the function
         moves = []
-        for label, difference in differences.items():
-            noise = self._noise.get(label, 0.0)
-            if difference > closeness.allowed_drift(noise):
-                rounding = self._roundings.get(label, 0.0)
-                moves.append(Move(difference, difference <= closeness.allowed_drift(noise, rounding), rounding))
+        for label in far:
+            difference, rounding = differences[label], roundings.get(label, 0.0)
+            moves.append(Move(difference, difference <= closeness.allowed_drift(noise[label], rounding), rounding))
         largest = Move(max(differences.values(), default=0.0))
-        return max(moves, key=lambda move: (not move.allowed, move.difference), default=largest)
+        return ranks.largest(max(moves, key=_severity, default=largest), _severity)
 
     @cached_property
     def _roundings(self) -> dict[str, float]:

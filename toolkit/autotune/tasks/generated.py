@@ -46,6 +46,9 @@ def make_tasks(
             variants = {v.names: v for v in rewrites.variants(kernel.text, kernel.name, bool(settings.approximate))}
         if (choice := chosen.get(kernel.key)) and isinstance(choice.change, Rewrites):
             variants[choice.change.names] = rewrites.rebuild(kernel.text, kernel.name, choice.change.names)
+        elif choice and choice.change:  # an edit by hand
+            names, text = (choice.change.name,), choice.change.apply(kernel.text, kernel.name)
+            variants[names] = rewrites.Variant(names, text, {}, (dict(choice.config),), False)  # type: ignore[arg-type]
         counts[kernel.name] += 1
         name = kernel.name + (f" ({counts[kernel.name]})" if counts[kernel.name] > 1 else "")
         tasks.append(_task(one, name, settings, axes, [] if kernel.limits.order_is_fixed else [*variants.values()]))
@@ -97,6 +100,7 @@ def _task(
         code_shape=launched.code_shape,
         matmul=matmul_sizes(kernel),
         source=kernel.listing,
+        sizes=launched.sizes,
     )
     task = Task(about, searches, None, digest(launched.args, settings.tolerance), trusted=True, favoured=favoured)
     task.stake_us = launched.stake_us

@@ -42,14 +42,19 @@ class LaunchedKernel:
         return self.launches * self.bytes_moved if self.stake_us is None else self.stake_us
 
     @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The length of each of its loops."""
+        values, _ = self.kernel.bind(self.default, self.args)
+        return {name: size for name, size in values.items() if re.fullmatch(r"([xyz]|r\d_)numel", name)}
+
+    @cached_property
     def bytes_moved(self) -> int:
         """Each argument once, and one that is updated in place twice, but no more than the kernel's loops can reach.
 
         That bound is what counts for a gather from a large table, or a scatter into one.
         """
         views = [arg for arg in self.args if isinstance(arg, jobs.View)]
-        values, _ = self.kernel.bind(self.default, self.args)
-        loops = [size for name, size in values.items() if re.fullmatch(r"([xyz]|r\d_)numel", name)]
+        loops = self.sizes.values()
         is_bounded = loops and self.kernel.category not in ("template", "hand-written")
         accesses = Counter(access.argument for access, _ in self.kernel.memory_lines([view.name for view in views]))
         total = 0

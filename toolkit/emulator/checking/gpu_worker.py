@@ -32,11 +32,15 @@ class GpuWorker:
         try:
             results = self._child.ask(request)
         except ToolkitError as error:
-            self._child.close()
-            self._child = None
+            self.close()
             raise EmulationError(f"The kernel failed on the GPU: {str(error).splitlines()[0]}") from None
         for storage, data in zip(packed.storages, results, strict=True):
             storage[:] = data
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
 
 
 def _start(index: int) -> Callable[[bytes], list[Any]]:
