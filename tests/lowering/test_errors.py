@@ -41,7 +41,10 @@ DEFINED = [
     (lambda x: tk.compute(x.shape, lambda i: x[i, 0]), "The shape has 2 dimension(s)"),
     (lambda x: tk.compute(4, lambda i: x[i, 0] * 2.5, dtype=torch.int32), "declares int32"),  # L10
     (lambda x: tk.compute(4, lambda i: x[i / 2, 0]), "must be an integer"),
-    (lambda x: tk.compute(4, lambda i: x[i, :]), "no slices"),
+    (lambda x: x[0, 0, :], "x has 2 dimension(s), and is indexed with 3"),
+    (lambda x: tk.compute(2, lambda i: x[i : i + 2, 0][0]), "a window that moves"),
+    (lambda x: x[::0], "step of zero"),
+    (lambda x: x.reshape(5, -1), "cannot be reshaped to (5, -1)"),
     (lambda x: x.sum(1), "Use ops.reduce"),
     (lambda x: tk.compute(-1, lambda i: 0), "negative length"),
     (lambda x: tk.compute(4, lambda i: ops.reduce("sum", i, lambda k: x[k, 0])), "ops.masked"),

@@ -147,6 +147,11 @@ def _map_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
     return [(array.exprs[0], grads[0]([*map(Value, array.axes)]))]
 
 
+def _reshape_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
+    grad = compute(array.shape, lambda *at: grads[0](at)).reshape(ir.lengths(array.axes))
+    return [(array.exprs[0], grad[tuple(map(Value, array.axes))])]
+
+
 def _reduce_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
     kept, over = [*map(Value, array.axes[: len(array.shape)])], array.axes[len(array.shape) :]
     grad, element = grads[0](kept), Value(array.exprs[0])
@@ -212,4 +217,10 @@ def _compose_affine(first: Sequence[Value], second: Sequence[Value]) -> list[Val
     return offset + [dot(row, first[size + k :: size]) for row in rows for k in range(size)]
 
 
-_SEEDS = {"map": _map_seeds, "reduce": _reduce_seeds, "scatter": _scatter_seeds, "scan": _scan_seeds}
+_SEEDS = {
+    "map": _map_seeds,
+    "reshape": _reshape_seeds,
+    "reduce": _reduce_seeds,
+    "scatter": _scatter_seeds,
+    "scan": _scan_seeds,
+}

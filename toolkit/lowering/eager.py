@@ -59,6 +59,8 @@ class _Evaluator:
         ranges = {axis: range(axis.data) for axis in array.axes}
         if array.kind == "map":
             return self.evaluate(array.exprs, ranges)
+        if array.kind == "reshape":
+            return [self.evaluate(array.exprs, ranges)[0].reshape(array.shape)]
         if array.kind == "reduce":
             return [self.reduce(array, ranges)]
         if array.kind == "scatter":

@@ -18,7 +18,7 @@ from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.loops import doubling_steps
 from toolkit.lowering.ranges import Formulas
 from toolkit.lowering.scalars import CallSite, Scalars, applied
-from toolkit.lowering.tensors import same_shape
+from toolkit.lowering.tensors import copied
 
 _NEEDS_BUFFER = {"reduce": "a reduction", "scan": "a scan", "scatter": "a scatter-add (a gather's gradient is one)"}
 
@@ -36,7 +36,7 @@ def lower(program: Program, args: Sequence[Any], device: torch.device, triton: b
         return None
     emitter = _Emitter(site, dict(zip(program.inputs, args, strict=True)))
     emitter.build(arrays)
-    outputs = [emitter.output(array, array in program.outputs[:k]) for k, array in enumerate(program.outputs)]
+    outputs = [emitter.output(array) for array in program.outputs]
     if not site.inlined and any(not call.data.call.is_pure for call in calls):
         for output in outputs:
             output.realize()  # or each reader would run the assembly again
@@ -53,18 +53,11 @@ def _refuse_buffers(name: str, arrays: list[Array], needs_eager: bool) -> None:
         )
 
 
-def _copied(array: Array) -> Array | None:
-    """The array that this one is a plain copy of, if any."""
-    if array.kind != "map" or (load := array.exprs[0]).op != "load" or not ir.is_true(load.args[0]):
-        return None
-    is_whole = load.args[1:] == array.axes and same_shape(load.data.array.shape, array.shape)
-    return load.data.array if is_whole and load.dtype == array.dtypes[0] else None
-
-
 class _Emitter:
     def __init__(self, site: CallSite, args: dict[Array | None, Any]) -> None:
         self.site, self.args, self.device = site, args, site.device
         self.boxes: dict[Array, list[Box]] = {}
+        self.returned: set[Array] = set()
 
     def build(self, arrays: list[Array]) -> None:
         readers: Counter[Array] = Counter()
@@ -72,10 +65,6 @@ class _Emitter:
             for load in ir.loads(array):
                 readers[load.data.array] += 1 if load.free >= set(array.axes) else 2  # 2: it is broadcast
         for array in arrays:
-            source = _copied(array)
-            if source is not None and source.kind == "scatter" and readers[source] == 1:
-                self.boxes[array] = self.boxes[source]  # nothing fuses with a scatter, so a copy would cost a kernel
-                continue
             self.boxes[array] = self.array(array)
             if array.kind in ("input", "map") and not self.site.inlined:
                 self.boxes[array][0].mark_reuse(readers[array])
@@ -90,8 +79,8 @@ class _Emitter:
             return [self.args[array]]
         at, dtype = self.scalars(array), dtypes.wide(array.dtypes[0])
         elements = [lambda index, expr=expr: at(index).value(expr) for expr in array.exprs]
-        if array.kind == "map":
-            return [loops.pointwise(self.device, dtype, array.shape, elements[0])]
+        if array.kind in ("map", "reshape"):
+            return [loops.view(loops.pointwise(self.device, dtype, ir.lengths(array.axes), elements[0]), (), array.shape)]
         if array.kind == "reduce":
             return [self.reduce(array, elements[0])]
         return self.scan(array, elements) if array.kind == "scan" else [self.scatter(array, at)]
@@ -139,10 +128,20 @@ class _Emitter:
             )
         return self.converted(total, array.shape, dtype)
 
-    def output(self, array: Array, is_repeated: bool) -> Box:
-        box = self.converted(self.boxes[array][0], array.shape, array.dtypes[0])
-        # The schema promises that no two outputs share memory.
-        return loops.pointwise(self.device, box.get_dtype(), array.shape, box.make_loader()) if is_repeated else box
+    def output(self, array: Array) -> Box:
+        chain, dtype = [array], array.dtypes[0]
+        while (load := copied(chain[-1])) is not None and load.args[1:] == chain[-1].axes:
+            chain.append(load.data.array)
+        # Nothing fuses with a scatter, and little across a reshape, so a copy of either would cost a kernel.
+        if any(each.kind in ("scatter", "reshape") for each in chain) and chain[-1].kind in ("map", "scatter"):
+            source = chain[-1]
+        else:
+            source = array
+        box = loops.view(self.converted(self.boxes[source][0], source.shape, dtype), (), array.shape)
+        if source in self.returned:  # the schema promises that no two outputs share memory
+            return loops.pointwise(self.device, dtype, array.shape, box.make_loader())
+        self.returned.add(source)
+        return box
 
     def converted(self, box: Box, shape: ir.Shape, dtype: torch.dtype) -> Box:
         load, source = box.make_loader(), box.get_dtype()

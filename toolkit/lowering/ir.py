@@ -102,13 +102,14 @@ class Array:
     ======= ===================== ====================== ===========================
     input
     map     one a dimension       the element
+    reshape the source's          the source's element
     reduce  kept, then reduced    the element            "sum", "max" and so on
     scan    the last is scanned   an element a part      a `Combiner`
     scatter the source's          mask, value, *indices  the user's line
     ======= ===================== ====================== ===========================
     """
 
-    kind: Literal["input", "map", "reduce", "scan", "scatter"]
+    kind: Literal["input", "map", "reshape", "reduce", "scan", "scatter"]
     shape: Shape
     dtypes: tuple[torch.dtype, ...]
     axes: tuple[Expr, ...] = ()

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +19,7 @@ from toolkit.lowering.values import Traced, Value, as_value, constant, convert, 
 
 
 class Tensor(Traced):
-    """A tensor inside a definition. It has `.shape`, `.ndim` and `.dtype`, and `x[i, j]` is one element."""
+    """A tensor inside a definition. It has `.shape`, `.ndim` and `.dtype`, and is indexed as in NumPy."""
 
     def __init__(self, array: Array, part: int = 0, outer: Sequence[Expr] = ()) -> None:
         # An array that was built inside an element function has that function's indices as leading dimensions.
@@ -48,14 +50,85 @@ class Tensor(Traced):
 
     def __getitem__(self, index: Any) -> Any:
         indices = values.as_tuple(index)
-        if any(each is None or each is ... or isinstance(each, slice) for each in indices):
-            raise DefinitionError("A tensor takes one integer index a dimension, and no slices. Use tk.compute.")
-        if len(indices) != self.ndim:
-            raise DefinitionError(
-                f"{self.array.label} has {self.ndim} dimension(s), and is indexed with {len(indices)}. "
-                "Give one index a dimension."
-            )
-        return elementwise(lambda *at: load(self.array, [*map(Value, self.outer), *at], self.part), indices)
+        count = sum(each is not None and each is not ... for each in indices)
+        note = f"{self.array.label} has {self.ndim} dimension(s), and is indexed with {count}."
+        if count > self.ndim or sum(each is ... for each in indices) > 1:
+            raise DefinitionError(f"{note} Give at most one index a dimension, and one `...`.")
+        if count == len(indices) == self.ndim and not any(isinstance(each, slice) for each in indices):
+            return elementwise(lambda *at: load(self.array, [*map(Value, self.outer), *at], self.part), indices)
+        result = _sliced(self, indices, self.ndim - count)
+        result.note = f" {note}" * (count < self.ndim)
+        return result
+
+    @property
+    def T(self) -> "Tensor":
+        """The tensor with its dimensions in reverse."""
+        return compute(self.shape[::-1], lambda *at: self[at[::-1]])
+
+    @property
+    def mT(self) -> "Tensor":
+        """The tensor with its last two dimensions swapped."""
+        return compute((*self.shape[:-2], *self.shape[:-3:-1]), lambda *at: self[*at[:-2], *at[:-3:-1]])
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """The same elements, in row-major order, in another shape. One length may be -1."""
+        given = values.as_tuple(shape[0]) if len(shape) == 1 else shape
+        is_open = [isinstance(size, int) and size == -1 for size in given]
+        sizes = as_shape([1 if flag else size for size, flag in zip(given, is_open, strict=True)], "The new shape")
+        if sum(is_open) == 1 and (known := math.prod(sizes)) != 0:
+            sizes = tuple(self.numel() // known if flag else size for size, flag in zip(sizes, is_open, strict=True))
+        if sum(is_open) > 1 or math.prod(sizes) != self.numel():
+            raise DefinitionError(f"A tensor of shape {self.shape} cannot be reshaped to {given}.")
+        copy = compute(self.shape, lambda *at: self[at])
+        array = replace(copy.array, kind="reshape", shape=(*ir.lengths(copy.outer), *sizes))
+        return Tensor(array, 0, copy.outer)
+
+
+def _span(part: slice, size: Size) -> tuple[Size, Size, Size]:
+    """The first index of a slice, its step and its length."""
+    bounds = (part.start, part.stop, 1 if part.step is None else part.step)
+    if not all(each is None or isinstance(each, (int, torch.SymInt)) for each in bounds):
+        raise DefinitionError(
+            "A slice is made of Python integers and sizes. "
+            "For a window that moves with an index, write tk.compute(length, lambda k: x[start + k])."
+        )
+    if (step := bounds[2]) == 0:
+        raise DefinitionError("A slice cannot have a step of zero.")
+    sign, low, high = (1, 0, size) if step > 0 else (-1, -1, size - 1)
+
+    def clamped(at: Size, default: Size) -> Size:
+        at = default if at is None else at + size if at < 0 else at
+        return low if at < low else high if at > high else at
+
+    first, last = map(clamped, bounds[:2], (low, high)[::sign])
+    distance = (last - first) * sign
+    return first, step, (distance + step * sign - 1) // (step * sign) if distance > 0 else 0
+
+
+def _sliced(tensor: Tensor, indices: Sequence[Any], missing: int) -> Tensor:
+    """As in NumPy, the dimensions of index tensors stand in their place, or first if a slice lies between them."""
+    picks = [k for k, each in enumerate(indices) if not (each is None or each is ... or isinstance(each, slice))]
+    picked = broadcast_shapes([indices[k].shape for k in picks if isinstance(indices[k], Tensor)])
+    place = picks[0] if picks and picks[-1] - picks[0] < len(picks) else 0
+    shape: list[Size] = []
+    sources: list[Callable[[Sequence[Value]], Any]] = []  # each of the tensor's indices, from those of the result
+    for k, index in enumerate(indices if any(each is ... for each in indices) else (*indices, ...)):
+        if k == place:
+            where, shape = slice(len(shape), len(shape) + len(picked)), [*shape, *picked]
+        for each in [slice(None)] * missing if index is ... else [index]:
+            if isinstance(each, slice):
+                first, step, length = _span(each, tensor.shape[len(sources)])
+                sources.append(functools.partial(_stepped, first, step, len(shape)))
+                shape.append(length)
+            elif each is None:
+                shape.append(1)
+            else:
+                sources.append(functools.partial(lambda pick, where, at: broadcast_at(pick, at[where]), each, where))
+    return compute(shape, lambda *at: tensor[tuple(source(at) for source in sources)])
+
+
+def _stepped(first: Size, step: Size, dim: int, at: Sequence[Value]) -> Value:
+    return at[dim] if statically_known_true(first == 0) and step == 1 else first + step * at[dim]
 
 
 def conjunction(conditions: Iterable[Expr]) -> Value:
@@ -171,6 +244,18 @@ def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(guard_or_false(x == y) for x, y in zip(a, b, strict=True))
 
 
+def copied(array: Array) -> Expr | None:
+    """The load that a map or a reshape consists of, if it reads each element of its source once and rounds none."""
+    if array.kind not in ("map", "reshape"):
+        return None
+    load = array.exprs[0]
+    while load.op == "cast" and not load.data and dtypes.wide(load.dtype) == dtypes.wide(load.args[0].dtype):
+        load = load.args[0]
+    if load.op != "load" or not ir.is_true(load.args[0]) or ir.in_order(load.args[1:]) != ir.in_order(array.axes):
+        return None
+    return load if same_shape(load.data.array.shape, ir.lengths(load.args[1:])) else None
+
+
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     """PyTorch's broadcasting, for symbolic sizes too."""
     result: list[Size] = [1] * max(map(len, shapes), default=0)
@@ -183,16 +268,20 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
+def broadcast_at(arg: Any, index: Sequence[Value]) -> Any:
+    """The element of a tensor at an index of a shape that it broadcasts to. Anything else is the same everywhere."""
+    if not isinstance(arg, Tensor):
+        return arg
+    own = index[len(index) - arg.ndim :]
+    return arg[tuple(0 if guard_or_false(size == 1) else i for i, size in zip(own, arg.shape, strict=True))]
+
+
 def elementwise(function: Callable[..., Any], args: Sequence[Any], always: bool = False) -> Any:
     """Apply a function of elements. If tensors are among `args`, or `always`, it is mapped over their broadcast."""
     shape = broadcast_shapes([arg.shape for arg in args if isinstance(arg, Tensor)])
 
-    def at(tensor: Tensor, index: Sequence[Value]) -> Value:
-        own = index[len(index) - tensor.ndim :]
-        return tensor[tuple(0 if guard_or_false(size == 1) else i for i, size in zip(own, tensor.shape, strict=True))]
-
     def element(*index: Value) -> Any:
-        return function(*(at(arg, index) if isinstance(arg, Tensor) else arg for arg in args))
+        return function(*(broadcast_at(arg, index) for arg in args))
 
     return compute(shape, element) if shape or always else element()
 

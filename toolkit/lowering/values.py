@@ -18,7 +18,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _ELSEWHERE = {
     **dict.fromkeys(("sum", "prod", "mean", "max", "min", "amax", "amin", "argmax", "argmin"), "Use ops.reduce"),
     **dict.fromkeys(("cumsum", "cumprod"), "Use ops.scan"),
-    **dict.fromkeys(("T", "t", "transpose", "permute", "reshape", "flatten", "unsqueeze"), "Use tk.compute"),
+    **dict.fromkeys(("t", "transpose", "permute", "flatten", "unsqueeze"), "Use .T, .reshape or tk.compute"),
 }
 
 
@@ -52,6 +52,7 @@ class Traced:
 
     dtype: torch.dtype
     parameter: str | None = None  # the parameter of a definition that this is the argument for
+    note = ""  # how a tensor came about, for the error if one element was meant
     __array_ufunc__ = None  # so that numpy's scalars defer to the reflected operators
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -183,7 +184,7 @@ def as_value(x: Any) -> Value:
         return x if x.parameter is None else x.alias()
     if isinstance(x, Traced):
         if x.shape:
-            raise DefinitionError(f"One element is needed here, not a tensor of {x.ndim} dimensions. Index it.")
+            raise DefinitionError(f"One element is needed here, not a tensor of {x.ndim} dimensions. Index it.{x.note}")
         return x[()]  # type: ignore[index]
     if isinstance(x, np.generic):
         x = x.item()

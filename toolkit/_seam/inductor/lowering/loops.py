@@ -76,6 +76,13 @@ def pointwise(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], el
     return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=_ranges(shape))
 
 
+def view(box: Box, order: Sequence[int], shape: Sequence[Any]) -> Box:
+    """`box.permute(order).reshape(shape)`, with no copy."""
+    if list(order) != sorted(order):
+        box = lowering.permute(box, list(order))
+    return box if list(box.get_size()) == _ranges(shape) else lowering.view(box, _ranges(shape))
+
+
 def reduction(
     device: torch.device, kind: str, dtypes: Sequence[torch.dtype], kept: Any, over: Any, element: Callable[..., Any]
 ) -> Box:
