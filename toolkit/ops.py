@@ -14,6 +14,11 @@ from toolkit.lowering.functions import FUNCTIONS as _FUNCTIONS
 from toolkit.lowering.loops import reduce as reduce
 from toolkit.lowering.loops import scan as scan
 from toolkit.lowering.loops import scatter_add as scatter_add
+from toolkit.lowering.randomness import rand as rand
+from toolkit.lowering.randomness import randint as randint
+from toolkit.lowering.randomness import randn as randn
+from toolkit.lowering.rounding import pack_e2m1 as pack_e2m1
+from toolkit.lowering.rounding import unpack_e2m1 as unpack_e2m1
 from toolkit.lowering.tensors import check as check
 from toolkit.lowering.tensors import masked as masked
 

@@ -13,10 +13,10 @@ import torch
 
 from toolkit.lowering import dtypes, tracing
 from toolkit.lowering.dispatcher_op import Recipe
-from toolkit.lowering.errors import DefinitionError, Line
+from toolkit.lowering.errors import DefinitionError, Line, placed
 from toolkit.lowering.fingerprint import digest, fingerprint
 from toolkit.lowering.ir import Array, Program
-from toolkit.lowering.signature import REQUIRED, Parameter, TensorType, types_of
+from toolkit.lowering.signature import REQUIRED, SEED, Parameter, TensorType, types_of
 from toolkit.lowering.snapshot import Snapshot
 from toolkit.lowering.tensors import Tensor, compute, elementwise, same_shape
 from toolkit.lowering.values import Traced, as_tuple, as_value, map_results
@@ -32,6 +32,7 @@ class Example(NamedTuple):
     default_dtype: torch.dtype
     fingerprint: str
     outputs: int
+    is_random: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,8 @@ class Definition:
     parameters: tuple[Parameter, ...]
     snapshot: Snapshot  # of (the function, its backward or None, and whatever else tells ops apart)
     line: Line | None
+    written: tuple[int, ...] = ()  # the parameters whose new values are its first results
+    says_random: bool = False
 
     @property
     def backward(self) -> Callable[..., Any] | None:
@@ -64,19 +67,29 @@ class Definition:
         return tracing.run(self.name, lambda: self._trace(types), self.line)
 
     def _trace(self, types: Sequence[Any]) -> Program:
+        count = len(self.parameters)  # a seed may follow
         inputs = [
             Array("input", t.shape, (dtypes.checked(t.dtype, f"The dtype of {p.name}"),), label=p.name)
             if isinstance(t, TensorType)
             else None
-            for p, t in zip(self.parameters, types, strict=True)
+            for p, t in zip((*self.parameters, SEED), types, strict=False)
         ]
-        args = [t if array is None else Tensor(array) for t, array in zip(types, inputs, strict=True)]
-        result = elementwise(lambda *values: self.apply(values), args, True) if self.is_pointwise else self.apply(args)
+        args = [t if array is None else Tensor(array) for t, array in zip(types[:count], inputs, strict=False)]
+        draws = tracing.Draws(next(iter(inputs[count:]), None))
+        if draws.seed is not None and (draws.seed.shape or dtypes.category(draws.seed.dtypes[0]) != 1):
+            raise DefinitionError(f"{SEED.name} must be one integer, not {Tensor(draws.seed)}.")
+        with tracing.drawing(draws):
+            result = elementwise(lambda *each: self.apply(each), args, True) if self.is_pointwise else self.apply(args)
         outputs = tuple(map(_output, as_tuple(result)))
-        if not outputs:
-            raise DefinitionError("It returns no tensor. An op needs at least one output.")
+        if len(outputs) < max(len(self.written), 1):
+            raise DefinitionError(
+                f"It returns {len(outputs)} tensor(s). An op needs at least one, and one for each that it mutates."
+            )
+        new_values = [_new_value(args[k], Tensor(output)) for k, output in zip(self.written, outputs, strict=False)]
+        outputs = (*new_values, *outputs[len(new_values) :])
         full = (k for k, array in enumerate(inputs) if array and same_shape(array.shape, outputs[0].shape))
-        return Program(self.name, tuple(inputs), outputs, next(full, None) if self.is_pointwise else None)
+        layout_of = next(full, None) if self.is_pointwise else None
+        return Program(self.name, tuple(inputs), outputs, layout_of, draws.count > 0)
 
     @cached_property
     def example(self) -> Example | None:
@@ -86,7 +99,7 @@ class Definition:
     def _tried(self, types: Sequence[Any]) -> Example | None:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(DefinitionError):
             program = self.trace(types)
-            return Example(types, torch.get_default_dtype(), fingerprint(program), len(program.outputs))
+            return Example(types, torch.get_default_dtype(), fingerprint(program), len(program.outputs), program.is_random)
         return None
 
     @cached_property
@@ -122,17 +135,31 @@ class Definition:
                     tensors = (kinds[k] for k in choice)
                     yield [next(tensors) if p.is_tensor else _guessed_scalar(p) for p in self.parameters]
 
-    def count_outputs(self) -> int | None:
-        """How many outputs there are, or None if that cannot be told or depends on a flag."""
+    @cached_property
+    def _variations(self) -> list[Example]:
+        """The example, and the same with each flag flipped and each optional argument left out."""
         if self.example is None:
-            return None
+            return []
         types = self.example.types
         flips: list[tuple[int, bool | None]]
         flips = [(k, not types[k]) for k, p in enumerate(self.parameters) if p.type.startswith("bool")]
         flips += [(k, None) for k, p in enumerate(self.parameters) if p.type.endswith("?")]
         others = [self._tried([*types[:position], value, *types[position + 1 :]]) for position, value in flips]
-        counts = {each.outputs for each in (self.example, *others) if each is not None}
+        return [self.example, *filter(None, others)]
+
+    def count_outputs(self) -> int | None:
+        """How many outputs there are, or None if that cannot be told or depends on a flag."""
+        counts = {each.outputs for each in self._variations}
         return counts.pop() if len(counts) == 1 else None
+
+    @property
+    def is_random(self) -> bool:
+        return self.says_random or any(each.is_random for each in self._variations)
+
+    @property
+    def op_parameters(self) -> tuple[Parameter, ...]:
+        """The function's parameters, and the seed if it needs one."""
+        return (*self.parameters, SEED) if self.is_random else self.parameters
 
     def recipe(self, outputs: int | None) -> Recipe:
         """What registers this definition as an op with that many outputs."""
@@ -145,10 +172,14 @@ class Definition:
                     f"{self.name}: it returns {len(program.outputs)} tensor(s) here, but its schema has {outputs}. "
                     "If the number varies, annotate it with `-> tuple[torch.Tensor, ...]`."
                 )
+            if program.is_random and not self.is_random:
+                problem = "It draws random numbers for some arguments only, so it got no seed. Give it random=True."
+                raise DefinitionError(placed(self.name, self.line, problem))
             return program
 
         backward = self._backward if self.backward else None
-        return Recipe(self.name, self.symbol, self.parameters, outputs, trace, backward, self.is_pointwise, self.line)
+        is_pointwise = self.is_pointwise and not self.is_random  # each shard would draw the same numbers
+        return Recipe(self.name, self.symbol, self.op_parameters, outputs, trace, backward, is_pointwise, self.line)
 
     def gradients(self, grads: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         """Call the user's backward. It gives a gradient or None for each tensor parameter."""
@@ -169,7 +200,7 @@ class Definition:
             like = next(grad for grad in grads if grad is not None)
             zeros = [like.new_zeros(output.shape, dtype=output.dtypes[0]) for output in program.outputs]
             grads = [zero if grad is None else grad for grad, zero in zip(grads, zeros, strict=True)]
-        results = zip(self.parameters, args, self.gradients(grads, args), needed, strict=False)
+        results = zip(self.parameters, args, self.gradients(grads, args[: len(self.parameters)]), needed, strict=False)
         fitted = [self._fitted(p, arg, grad) if need and grad is not None else None for p, arg, grad, need in results]
         return fitted + [None] * (len(args) - len(fitted))
 
@@ -191,6 +222,16 @@ def _aliased(value: Any, parameter: str | None = None) -> Any:
 def _guessed_scalar(parameter: Parameter) -> Any:
     has_default = parameter.default is not REQUIRED and parameter.default is not None
     return parameter.default if has_default else _GUESSED_SCALARS[parameter.type.rstrip("?")]
+
+
+def _new_value(old: Tensor, new: Tensor) -> Array:
+    """What is written to an argument, in the argument's dtype."""
+    if not same_shape(old.shape, new.shape) or dtypes.category(new.dtype) > dtypes.category(old.dtype):
+        raise DefinitionError(
+            f"{old.array.label} is a {old}, and cannot hold its new value, a {new}. "
+            "Return the new values first, in the order of mutates=."
+        )
+    return new.array if new.dtype == old.dtype else compute(old.shape, lambda *at: new[at], old.dtype).array
 
 
 def _output(result: Any) -> Array:

@@ -10,14 +10,15 @@ import torch
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, schemas, sizes
 from toolkit._seam.inductor.lowering.short_errors import LoweringError, TraceError
-from toolkit.lowering import batching, derivative, eager, emit, nodes, ptxas, tracing
+from toolkit.lowering import batching, derivative, dtypes, eager, emit, nodes, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError, Line, raising_as
 from toolkit.lowering.fingerprint import fingerprint
 from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.signature import Parameter, TensorType, schema, types_of
 from toolkit.lowering.values import as_tuple
 
-_LIBRARY = torch.library.Library("toolkit", "FRAGMENT")  # kept for good: a compiled graph may name any of its ops
+LIBRARY = torch.library.Library("toolkit", "FRAGMENT")  # kept for good: a compiled graph may name any of its ops
+IMPURE_SUFFIX = "_impure"  # of the op that draws a seed for another, or writes its results in place
 # backward(args, the outputs' gradients, which arguments need one) -> a gradient or None for each argument
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
 
@@ -45,18 +46,18 @@ class DispatcherOp:
         self._traced = functools.lru_cache(64)(lambda key: self.recipe.trace(key[0]))
         name, untraced = recipe.symbol, torch.compiler.disable
         fake, jvp = (raising_as(TraceError, each, frames.dynamo_is_tracing) for each in (self._fake, self._jvp))
-        _LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.toolkit, name).default
-        _LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, fake, lib=_LIBRARY)
-        torch.library.register_vmap(self.overload, untraced(self._vmap), lib=_LIBRARY)
+        LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, fake, lib=LIBRARY)
+        torch.library.register_vmap(self.overload, untraced(self._vmap), lib=LIBRARY)
         autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, jvp)
-        _LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
+        LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
         loops.register(self.overload, raising_as(LoweringError, self._lower))
         if torch.distributed.is_available():
             from torch.distributed.tensor import DTensor
 
-            torch.library.register_torch_dispatch(self.overload, DTensor, self._distributed, lib=_LIBRARY)
+            torch.library.register_torch_dispatch(self.overload, DTensor, self._distributed, lib=LIBRARY)
 
     def renew(self, recipe: Recipe) -> None:
         """Take a new definition with the same symbol. For some arguments it may read a file that has changed."""
@@ -65,7 +66,7 @@ class DispatcherOp:
             if symbol.startswith(recipe.symbol):
                 op._traced.cache_clear()
 
-    def _complete(self, args: Sequence[Any]) -> list[Any]:
+    def complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher drops trailing arguments that equal their defaults."""
         return [*args, *(parameter.default for parameter in self.recipe.parameters[len(args) :])]
 
@@ -102,23 +103,23 @@ class DispatcherOp:
         return program, [tensors[0].new_empty(out.shape, dtype=out.dtypes[0]) for out in program.outputs]
 
     def _eager(self, *args: Any) -> Any:
-        program, outputs = self._prepare(complete := self._complete(args))
+        program, outputs = self._prepare(complete := self.complete(args))
         ptxas.check(program, outputs[0].device)
         for output, result in zip(outputs, eager.run(program, complete, outputs[0].device), strict=True):
-            output.copy_(result)
+            output.view(dtypes.stored(output.dtype)).copy_(result)
         return self._pack(outputs)
 
     def _distributed(self, subclass: type, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from toolkit.lowering import sharding
 
         frames.note_use(self.recipe.name, self.recipe.symbol)
-        complete = self._complete(args)
+        complete = self.complete(args)
         return self._pack(sharding.run(self.program_for(complete), self.recipe.is_pointwise, self, complete))
 
     def _fake(self, *args: Any) -> Any:
         cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
-        program, outputs = self._prepare(self._complete(args))
+        program, outputs = self._prepare(self.complete(args))
         ptxas.check(program, None)  # the lowering checks it for the GPU, as an error there is no graph break
         return self._pack(outputs)
 
@@ -126,7 +127,7 @@ class DispatcherOp:
         if (node := loops.current_node()) is not None:
             nodes.quote_text(node)
             nodes.add_outermost_frame(node, self.recipe.name, self.recipe.line)
-        complete = self._complete(args)
+        complete = self.complete(args)
         described = [loops.describe(arg) for arg in complete]
         types = [TensorType(*d[:2]) if d else sizes.from_sympy(arg) for arg, d in zip(complete, described, strict=True)]
         program, device = self._program(types, {each[2] for each in described if each})
@@ -147,9 +148,10 @@ class DispatcherOp:
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.output_types = types_of(outputs)
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(output for output in outputs if output.dtype in dtypes.CODES))
 
     def _saved(self, ctx: Any) -> list[Any]:
-        return self._complete([s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)])
+        return self.complete([s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)])
 
     def _backward(self, ctx: Any, grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
         complete = self._saved(ctx)
@@ -174,7 +176,7 @@ class DispatcherOp:
             terms = [
                 self.gradient(k, len(outputs)).gradient(j, 1)(tangent, *grads, *complete)[0]
                 for k, tangent in enumerate(tangents)
-                if tangent is not None and dtype.is_floating_point
+                if tangent is not None and dtypes.stored(dtype).is_floating_point
             ]
             results.append(functools.reduce(torch.add, terms) if terms else None)
         return results
@@ -200,7 +202,7 @@ class DispatcherOp:
         return op_for(Recipe(name, symbol, parameters, 1, trace, None, parent.is_pointwise, parent.line))
 
     def _vmap(self, info: Any, dims: Sequence[int | None], *args: Any) -> Any:
-        moved = self._complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])
+        moved = self.complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])
         flags = [dim is not None for dim in dims] + [False] * (len(moved) - len(args))
         outputs = self._batched(flags)(*moved)
         return self._pack(outputs), self._pack([0] * len(outputs))
@@ -245,7 +247,7 @@ def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:
     found = []
     for node in graph.calls:
         namespace, _, name = schemas.op_name(node.target).partition(".")
-        if namespace != "toolkit" or (op := _OPS.get(name)) is None:
+        if namespace != "toolkit" or (op := _OPS.get(name.removesuffix(IMPURE_SUFFIX))) is None:
             continue
         key = "example_value" if graph.is_from_dynamo else "val"
         if any(key not in each.meta for each in node.all_input_nodes):

@@ -9,8 +9,11 @@ from toolkit.lowering.errors import DefinitionError
 
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+E8M0, E2M1_PAIR = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+# Neither Triton nor C++ has these floats, so every form holds their bytes.
+CODES = (E8M0, E2M1_PAIR)
 # PyTorch has no arithmetic on these. They can be moved, cast, bitcast and given to inline assembly.
-STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, *CODES)
 SUPPORTED = (torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64, *STORAGE_ONLY)
 # The methods of a tensor that are short for `to(dtype)`.
 CAST_METHODS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
@@ -35,8 +38,14 @@ def category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
+def stored(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a value of `dtype` is loaded and stored."""
+    return torch.uint8 if dtype in CODES else dtype
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type that carries a value of `dtype` between the loads and the store."""
+    dtype = stored(dtype)
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 

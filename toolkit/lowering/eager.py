@@ -13,6 +13,7 @@ from toolkit.lowering import dtypes, ir
 from toolkit.lowering.errors import BoundsError, DefinitionError, Line, placed
 from toolkit.lowering.ir import Array, Expr, Program
 from toolkit.lowering.loops import doubling_steps
+from toolkit.lowering.randomness import philox
 from toolkit.memory import BITS
 
 # A reduction is evaluated in slices of about this many elements, so that a matmul's worth of products is never held.
@@ -36,11 +37,15 @@ def run(program: Program, args: Sequence[Any], device: torch.device) -> list[tor
     last_reader = {load.data.array: array for array in order for load in ir.loads(array)}
     for array in order:
         evaluator.results[array] = (
-            [args[program.inputs.index(array)]] if array.kind == "input" else evaluator.array(array)
+            [_as_stored(args[program.inputs.index(array)])] if array.kind == "input" else evaluator.array(array)
         )
         for source in [each for each, reader in last_reader.items() if reader is array and each not in program.outputs]:
             del evaluator.results[source]
     return [evaluator.results[output][0] for output in program.outputs]
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype in dtypes.CODES else tensor
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,7 +104,7 @@ class _Evaluator:
     def evaluate(self, roots: Sequence[Expr], ranges: Ranges) -> list[torch.Tensor]:
         shape = tuple(map(len, ranges.values()))
         if 0 in shape:
-            return [torch.zeros(shape, dtype=root.dtype, device=self.device) for root in roots]
+            return [torch.zeros(shape, dtype=dtypes.stored(root.dtype), device=self.device) for root in roots]
         order = ir.walk(roots)
         values: dict[Expr, Any] = {}
         uses = Counter([*roots, *(arg for expr in order for arg in expr.args)])
@@ -123,7 +128,7 @@ class _Evaluator:
             case "cast":
                 return args[0].to(expr.dtype if expr.data else dtypes.wide(expr.dtype))
             case "bitcast":
-                return args[0].to(expr.args[0].dtype).view(expr.dtype)
+                return args[0].to(dtypes.stored(expr.args[0].dtype)).view(dtypes.stored(expr.dtype))
             case "divisor":
                 if self.any(args[0] & (args[1] == 0)):
                     advice = "An integer is divided by zero. Guard the division with ops.masked."
@@ -135,6 +140,8 @@ class _Evaluator:
                 return args[1]
             case "asm":
                 return expr.data.run(self.name, args)
+            case "philox":
+                return philox(*args)[expr.data]
             case "item":
                 return args[0][expr.data]
             case "custom":

@@ -30,13 +30,15 @@ def lower(program: Program, args: Sequence[Any], device: torch.device, triton: b
     site = CallSite(program.name, device, triton, loops.is_inlined())
     arrays, calls = ir.arrays(program.outputs), program.assembly
     needs_eager = not triton and any(call.data.expansion is None for call in calls)
+    if site.inlined and program.is_random:
+        raise DefinitionError(f"{program.name} draws random numbers, and has no positions for them in a score_mod.")
     if site.inlined:
         _refuse_buffers(program.name, arrays, needs_eager)
     elif needs_eager or (torch.are_deterministic_algorithms_enabled() and any(a.kind == "scatter" for a in arrays)):
         return None
     emitter = _Emitter(site, dict(zip(program.inputs, args, strict=True)))
     emitter.build(arrays)
-    outputs = [emitter.output(array) for array in program.outputs]
+    outputs = [loops.view_as(emitter.output(array), array.dtypes[0]) for array in program.outputs]
     if not site.inlined and any(not call.data.call.is_pure for call in calls):
         for output in outputs:
             output.realize()  # or each reader would run the assembly again
@@ -76,7 +78,7 @@ class _Emitter:
 
     def array(self, array: Array) -> list[Box]:
         if array.kind == "input":
-            return [self.args[array]]
+            return [loops.view_as(self.args[array], dtypes.stored(array.dtypes[0]))]
         at, dtype = self.scalars(array), dtypes.wide(array.dtypes[0])
         elements = [lambda index, expr=expr: at(index).value(expr) for expr in array.exprs]
         if array.kind in ("map", "reshape"):
@@ -129,7 +131,7 @@ class _Emitter:
         return self.converted(total, array.shape, dtype)
 
     def output(self, array: Array) -> Box:
-        chain, dtype = [array], array.dtypes[0]
+        chain, dtype = [array], dtypes.stored(array.dtypes[0])
         while (load := copied(chain[-1])) is not None and load.args[1:] == chain[-1].axes:
             chain.append(load.data.array)
         # Nothing fuses with a scatter, and little across a reshape, so a copy of either would cost a kernel.

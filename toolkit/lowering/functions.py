@@ -16,6 +16,7 @@ from toolkit.lowering import clamping, dtypes, tracing
 from toolkit.lowering.dtypes import Strength
 from toolkit.lowering.errors import DefinitionError, current_line
 from toolkit.lowering.ir import PRIMITIVES
+from toolkit.lowering.rounding import rounded_cast
 from toolkit.lowering.tensors import compute, conjunction, elementwise
 from toolkit.lowering.values import (
     FUNCTIONS,
@@ -35,7 +36,7 @@ from toolkit.lowering.values import (
 )
 
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
-    "cast": lambda x, dtype: x.to(dtype),
+    "cast": lambda x, dtype, rounding="nearest": x.to(dtype) if rounding == "nearest" else tracing.scope(),
     "bitcast": lambda x, dtype: x.view(dtype),
     "fma": lambda a, b, c: a * b + c,
     "maximum": lambda a, b: torch.maximum(*_both_tensors(a, b)),
@@ -130,9 +131,12 @@ def where(condition: Any, a: Any, b: Any) -> Value:
 
 
 @_function
-def cast(x: Any, dtype: torch.dtype) -> Value:
-    """`x.to(dtype)`. A cast to a narrow float really rounds, in compiled code too."""
-    value = convert(as_value(x), dtypes.checked(dtype, "The dtype of ops.cast"), rounds=True)
+def cast(x: Any, dtype: torch.dtype, rounding: str = "nearest") -> Value:
+    """`x.to(dtype)`. A cast to a narrow float really rounds, in compiled code too.
+
+    `rounding` may be "stochastic", or for e8m0 "down" or "up".
+    """
+    value = rounded_cast(as_value(x), dtypes.checked(dtype, "The dtype of ops.cast"), rounding)
     if value.expr.strength > Strength.NUMBER:
         return value
     return node("cast", [value], dtype, False, Strength.ZERO_DIM)  # no longer a Python number, for promotion

@@ -74,6 +74,7 @@ class Expr:
     check    mask, condition         (the message, the user's line); it is the condition
     asm      *operands               a `BoundAsm`; the value is a tuple
     item     asm                     which output
+    philox   seed, counter           which of the four random words
     where    condition, a, b         "floor_divide" or "remainder", if it ends that integer operation
     custom   value, *inputs          the rule that replaces the derivative of value
     ======== ======================= ==========================================================
@@ -144,6 +145,7 @@ class Program:
     inputs: tuple[Array | None, ...]
     outputs: tuple[Array, ...]  # each is a map
     layout_of: int | None = None  # the input whose memory layout the outputs follow; otherwise they are contiguous
+    is_random: bool = False
 
     @cached_property
     def assembly(self) -> list[Expr]:

@@ -11,6 +11,11 @@ from toolkit.lowering.values import Traced, Value, as_tuple, as_value, constant,
 
 def inline(definition: Definition, args: Sequence[Any]) -> Any:
     """The results of `definition` for traced arguments."""
+    if definition.written:
+        raise DefinitionError(f"{definition.name} writes in place, so a definition cannot call it. Share a function.")
+    if definition.is_random and args[-1] is not None:
+        raise DefinitionError(f"Inside a definition, {definition.name} shares that op's seed. Leave rng_seed out.")
+    args = args[: len(definition.parameters)]
     for parameter, arg in zip(definition.parameters, args, strict=True):
         if isinstance(arg, Traced) and not parameter.is_tensor:
             raise DefinitionError(f"{parameter.name} of {definition.name} is a scalar, and cannot be a traced value.")

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -12,13 +13,13 @@ import torch
 
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import dispatch, schemas
-from toolkit.lowering import showing, signature, tracing
+from toolkit.lowering import impure, showing, signature, tracing
 from toolkit.lowering.definition import Definition
 from toolkit.lowering.dispatcher_op import op_for
 from toolkit.lowering.errors import DefinitionError, current_line, first_line, placed
 from toolkit.lowering.nesting import inline
 from toolkit.lowering.snapshot import Snapshot
-from toolkit.lowering.values import Traced
+from toolkit.lowering.values import Traced, as_tuple
 from toolkit.records.op import OpListing
 
 Tolerance = tuple[float, float]
@@ -45,9 +46,10 @@ class Op(dispatch.Handle):
         self.name = self.__name__ = self.__qualname__ = definition.name
         self.reference, self.tolerance, self._hint = reference, _checked_tolerance(tolerance), hint
         self._outputs = definition.count_outputs() if outputs == 0 else outputs
-        self._bind = signature.binder(definition.parameters)
+        self._bind = signature.binder(definition.op_parameters)
         self.__signature__ = inspect.signature(self._bind)
-        self._types = {parameter.name: parameter.type for parameter in definition.parameters}
+        self._types = {parameter.name: parameter.type for parameter in definition.op_parameters}
+        self.is_random, self._written = definition.is_random, definition.written
         self._widens_numbers = not hint  # only assembly has a hint, and its operands must keep the tensors' width
         self._adopt(definition)
 
@@ -55,7 +57,9 @@ class Op(dispatch.Handle):
         recipe = definition.recipe(self._outputs)
         self._definition, self._registered = definition, op_for(recipe)
         self._registered.renew(recipe)
-        self.point_at(self._registered.overload)
+        self._pure = self._registered.overload
+        is_pure = not (self._written or self.is_random)
+        self.point_at(self._pure if is_pure else impure.overload_around(self._registered, self._written, self.is_random))
         if recipe.backward is None and self._outputs is not None:
             # A graph from the disk cache may name these without ever tracing the backward.
             for position, parameter in enumerate(definition.parameters):
@@ -69,9 +73,13 @@ class Op(dispatch.Handle):
             tracing.is_tracing() or any(isinstance(v, Traced) for v in values)
         ):
             return inline(self._definition, values)
-        result = self.overload(*_as_arguments(self, values))
+        if self._written and isinstance(values[self._written[0]], (list, tuple)):
+            rests = impure.run(self._pure, self._written, self.is_random, _one_call_each(self, values))
+            result = [list(each) for each in zip(*rests, strict=True)]
+        else:
+            result = self.overload(*_as_arguments(self, values))
         if isinstance(result, list):
-            return tuple(result) if len(result) > 1 else result[0]
+            return None if not result else tuple(result) if len(result) > 1 else result[0]
         return result
 
     def register_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +92,7 @@ class Op(dispatch.Handle):
         old = self._definition
         old.snapshot.resolve()
         snapshot = Snapshot((old.snapshot.value[0], checked_callable(backward, "backward"), old.snapshot.digest))
-        self._adopt(Definition(old.name, old.is_pointwise, old.parameters, snapshot, old.line))
+        self._adopt(replace(old, snapshot=snapshot))
         return backward
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -128,13 +136,13 @@ class Op(dispatch.Handle):
         if getattr(sys.modules.get(self.__module__), self.name, None) is self and self.__module__ != "__main__":
             return self.name
         old = self._definition
-        parts = (old.name, old.is_pointwise, old.parameters, old.snapshot.value, old.line)
+        parts = (old.name, old.is_pointwise, old.parameters, old.snapshot.value, old.line, old.written, old.says_random)
         return _rebuilt, (cloudpickle.dumps((parts, self._outputs, self.reference, self.tolerance, self._hint)),)
 
 
 def _rebuilt(state: bytes) -> Op:
-    (name, is_pointwise, parameters, value, line), *rest = cloudpickle.loads(state)
-    return Op(Definition(name, is_pointwise, parameters, Snapshot(value), line), *rest)
+    (name, is_pointwise, parameters, value, *others), *rest = cloudpickle.loads(state)
+    return Op(Definition(name, is_pointwise, parameters, Snapshot(value), *others), *rest)
 
 
 def _bound(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -146,11 +154,23 @@ def _bound(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     raise DefinitionError(f"{op.name}: {problem} {op._hint}".strip())
 
 
+def _one_call_each(op: Op, values: list[Any]) -> list[list[Any]]:
+    """The arguments for each tensor of the lists. What is not a list goes to every call."""
+    count, is_list = len(values[op._written[0]]), [isinstance(value, (list, tuple)) for value in values]
+    for k, name in enumerate(op._types):
+        if (is_list[k] and len(values[k]) != count) or (k in op._written and not is_list[k]):
+            raise DefinitionError(f"{op.name}: {name} must be a list of {count} tensors, as the first that it mutates.")
+    return [_as_arguments(op, [v[n] if is_list[k] else v for k, v in enumerate(values)]) for n in range(count)]
+
+
 def _as_arguments(op: Op, values: list[Any]) -> list[Any]:
     """As in PyTorch, a number or a 0-d CPU tensor may stand for a tensor on any device."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if not tensors:
         raise DefinitionError(f"{op.name}: none of its arguments is a tensor. Pass at least one.")
+    for position in op._written:
+        if not isinstance(values[position], torch.Tensor):
+            raise DefinitionError(f"{op.name}: it writes to {list(op._types)[position]}, so that must be a tensor.")
     like, arguments = tensors[0], []
     for tensor in tensors:
         if like.ndim == 0 and (like.device.type == "cpu" or tensor.ndim > 0):
@@ -220,20 +240,32 @@ def identifier(name: Any) -> str:
     return cleaned if is_usable else f"op_{cleaned}".removesuffix("_lambda").strip("_")
 
 
-def _from_function(function: Any, is_pointwise: bool, name: Any, backward: Any, reference: Any, tolerance: Any) -> Any:
+def _positions(mutates: Any, parameters: Sequence[signature.Parameter]) -> tuple[int, ...]:
+    names = as_tuple(mutates)
+    tensors = {parameter.name: k for k, parameter in enumerate(parameters) if parameter.type == "Tensor"}
+    if not all(isinstance(name, str) and name in tensors and names.count(name) == 1 for name in names):
+        raise DefinitionError(f"mutates is {mutates!r:.60}. It must name some of {', '.join(tensors)}, each once.")
+    return tuple(tensors[name] for name in names)
+
+
+def _from_function(function: Any, is_pointwise: bool, *options: Any) -> Any:
     if function is None:
-        return lambda function: _from_function(function, is_pointwise, name, backward, reference, tolerance)
+        return lambda function: _from_function(function, is_pointwise, *options)
+    name, backward, reference, tolerance, mutates, random = options
     if isinstance(function, Op) or not callable(function):
         raise DefinitionError(f"A definition is a Python function, not {function!r:.60}. Options go by keyword.")
     name = identifier(name or getattr(function, "__name__", "op"))
     line = first_line(function) or current_line()
     try:
         parameters, outputs = signature.parameters(function), signature.declared_outputs(function)
+        written = _positions(mutates, parameters)
     except (DefinitionError, ValueError) as error:
         raise DefinitionError(placed(name, line, str(error))) from None
     backward, reference = checked_callable(backward, "backward"), checked_callable(reference, "reference")
-    snapshot = Snapshot((function, backward, is_pointwise, outputs, [(p.name, p.type, p[3]) for p in parameters]))
-    op = Op(Definition(name, is_pointwise, parameters, snapshot, line), outputs, reference, tolerance)
+    described = [(p.name, p.type, p[3]) for p in parameters]
+    snapshot = Snapshot((function, backward, is_pointwise, outputs, described, written, bool(random)))
+    definition = Definition(name, is_pointwise, parameters, snapshot, line, written, bool(random))
+    op = Op(definition, outputs, reference, tolerance)
     op.__doc__, op.__module__ = function.__doc__, getattr(function, "__module__", None) or op.__module__
     op.__signature__ = inspect.signature(function)
     return op
@@ -246,16 +278,20 @@ def pointwise(
     backward: Callable[..., Any] | None = None,
     reference: Callable[..., Any] | None = None,
     tolerance: Tolerance | None = None,
+    mutates: str | Sequence[str] = (),
+    random: bool = False,
 ) -> Any:
     """Make an op from a function of one element of each tensor. Tensors broadcast and promote as in PyTorch.
 
     `backward(grad, *args)` replaces the derived one. `reference` and `tolerance=(rtol, atol)` are for `tk.check`.
+    The arguments that `mutates` names are overwritten with the function's first results. `random=True` is for a
+    function that draws random numbers for some shapes or dtypes only.
 
     >>> @tk.pointwise
     ... def softcap(x, cap: float = 50.0):
     ...     return cap * ops.tanh(x / cap)
     """
-    return _from_function(function, True, name, backward, reference, tolerance)
+    return _from_function(function, True, name, backward, reference, tolerance, mutates, random)
 
 
 def define(
@@ -265,6 +301,8 @@ def define(
     backward: Callable[..., Any] | None = None,
     reference: Callable[..., Any] | None = None,
     tolerance: Tolerance | None = None,
+    mutates: str | Sequence[str] = (),
+    random: bool = False,
 ) -> Any:
     """Make an op from a function of whole tensors, which builds its results with `tk.compute`.
 
@@ -274,4 +312,4 @@ def define(
     ... def row_norm(x):
     ...     return tk.compute(x.shape[:1], lambda i: ops.sqrt(ops.reduce("sum", x.shape[1], lambda k: x[i, k] ** 2)))
     """
-    return _from_function(function, False, name, backward, reference, tolerance)
+    return _from_function(function, False, name, backward, reference, tolerance, mutates, random)

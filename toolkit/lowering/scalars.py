@@ -14,6 +14,7 @@ from toolkit._seam.inductor.lowering import loops, sizes
 from toolkit._seam.inductor.lowering.loops import ops
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import PRIMITIVES, Array, Expr
+from toolkit.lowering.randomness import philox
 from toolkit.lowering.ranges import Formulas
 from toolkit.memory import BITS
 
@@ -85,9 +86,9 @@ class Scalars:
                 value = self._convert(args[0], dtypes.wide(expr.args[0].dtype), dtype)
                 return self._round(value, expr.dtype) if expr.data else value
             case "bitcast":
-                source = expr.args[0].dtype
+                source, target = dtypes.stored(expr.args[0].dtype), dtypes.stored(expr.dtype)
                 narrow = args[0] if self.site.triton else self._convert(args[0], dtypes.wide(source), source)
-                return self._widen(ops.to_dtype_bitcast(narrow, expr.dtype, source), expr.dtype)
+                return self._widen(ops.to_dtype_bitcast(narrow, target, source), target) if source != target else args[0]
             case "divisor":
                 return ops.where(ops.eq(args[0], ops.constant(0, dtype)), ops.constant(1, dtype), args[0])
             case "trunc_divide" | "trunc_remainder":
@@ -96,6 +97,10 @@ class Scalars:
                 return quotient if expr.op == "trunc_divide" else ops.sub(args[0], ops.mul(quotient, args[1]))
             case "asm":
                 return self._asm(expr, args)
+            case "philox":
+                if self.site.triton:
+                    return ops.toolkit_philox(*args, word=expr.data)
+                return philox(*args, lambda number: ops.constant(number, torch.int64))[expr.data]
             case "item":
                 return args[0][expr.data]
             case "check":
@@ -216,7 +221,8 @@ class Scalars:
         address, allowed = self._address(array, indices, mask, safe)
         if any(isinstance(size, int) and size == 0 for size in array.shape):
             return ops.constant(fill, dtype)
-        symbols, stored = self._indirect(address, array.shape, allowed), expr.dtype if array.kind == "input" else dtype
+        symbols = self._indirect(address, array.shape, allowed)
+        stored = dtypes.stored(expr.dtype) if array.kind == "input" else dtype
 
         def read() -> Any:
             return self._widen(self.loaders[expr](symbols), stored)

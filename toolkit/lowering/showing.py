@@ -15,8 +15,8 @@ from toolkit.records.op import OpListing
 
 def listing(definition: Definition, schema: str, types: Sequence[Any] | None, strict: bool) -> OpListing:
     """The listing for arguments of these types. Unless `strict`, an error is shown and not raised."""
-    names = [parameter.name for parameter in definition.parameters]
     types = types or (definition.example.types if definition.example else next(definition.guesses()))
+    names = [parameter.name for parameter in definition.op_parameters][: len(types)]
     described = [
         f"{name}: {dtypes.name(t.dtype)}{list(t.shape)}" if isinstance(t, TensorType) else f"{name}={t!r}"
         for name, t in zip(names, types, strict=True)

@@ -29,6 +29,10 @@ class Parameter(NamedTuple):
         return self.type.startswith("Tensor")
 
 
+# The last parameter of an op that draws random numbers.
+SEED = Parameter("rng_seed", "Tensor?", None, keyword_only=True)
+
+
 class TensorType(NamedTuple):
     """All that a trace knows of a tensor argument."""
 
@@ -93,12 +97,13 @@ def _literal(parameter: Parameter) -> str | None:
     return repr(float(default)) if is_finite else None
 
 
-def schema(parameters: Sequence[Parameter], outputs: int | None) -> str:
+def schema(parameters: Sequence[Parameter], outputs: int | None, written: Sequence[int] = ()) -> str:
     """Everything of a schema but the name. It has the defaults that a schema can spell."""
     entries: list[str] = []
     trailing = True
-    for parameter in reversed(parameters):
+    for position, parameter in reversed(list(enumerate(parameters))):
         trailing = trailing and _literal(parameter) is not None
-        entries.insert(0, f"{parameter.type} {parameter.name}{f'={_literal(parameter)}' if trailing else ''}")
+        kind = f"Tensor(a{position}!)" if position in written else parameter.type
+        entries.insert(0, f"{kind} {parameter.name}{f'={_literal(parameter)}' if trailing else ''}")
     returns = "Tensor[]" if outputs is None else "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
     return f"({', '.join(entries)}) -> {returns}"

@@ -197,7 +197,8 @@ def over(shape: Shape, element: Callable[..., Any]) -> tuple[tuple[Expr, ...], A
         ) from None
     except ValueError:
         pass  # a builtin, whose signature is unknown
-    return axes, element(*map(Value, axes))
+    with tracing.inside(axes):
+        return axes, element(*map(Value, axes))
 
 
 def outer_axes(exprs: Iterable[Expr], own: Sequence[Expr]) -> tuple[Expr, ...]:

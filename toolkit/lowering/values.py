@@ -42,8 +42,8 @@ def _is_in_place(name: str) -> bool:
 
 def _in_place_error(what: str) -> DefinitionError:
     return DefinitionError(
-        f"{what} writes in place, and an op cannot: its results are new tensors. Return the new value, and if an "
-        "argument must change, copy the result into it outside the op, as in `p.copy_(op(p, g))`."
+        f"{what} writes in place, and a definition cannot. Return the new value, and if an argument must change, "
+        "name it in mutates=, as in `@tk.pointwise(mutates='p')`."
     )
 
 
@@ -169,6 +169,8 @@ def node(op: str, args: Sequence[Value], dtype: torch.dtype, data: Any = None, s
 
 def constant(number: Any, dtype: torch.dtype, strength: Strength = Strength.NUMBER) -> Value:
     """A Python or symbolic number as a value of `dtype`."""
+    if dtype in dtypes.CODES:
+        raise DefinitionError(f"No number stands for a {dtypes.name(dtype)}. Work on its bits, with ops.bitcast.")
     is_plain = isinstance(number, (bool, int, float))
     return Value(Expr("const", (), dtype, dtypes.convert(number, dtype) if is_plain else number, strength))
 
@@ -222,7 +224,10 @@ def map_results(change: Callable[[Any], Any], result: Any) -> Any:
 
 def convert(value: Value, dtype: torch.dtype, rounds: bool = False) -> Value:
     """`value` as `dtype`. A narrow float keeps the precision of float32 unless `rounds`."""
-    rounds = rounds and dtypes.wide(dtype) != dtype
+    if value.dtype != dtype and (value.dtype in dtypes.CODES or dtype in dtypes.CODES):
+        how = "ops.pack_e2m1 or ops.unpack_e2m1" if dtypes.E2M1_PAIR in (value.dtype, dtype) else "ops.cast"
+        raise DefinitionError(f"To get {dtypes.name(dtype)} from {dtypes.name(value.dtype)}, use {how}.")
+    rounds = rounds and dtype not in dtypes.CODES and dtypes.wide(dtype) != dtype
     number = number_of(value)
     if number is not None and dtypes.category(dtype) >= dtypes.category(value.dtype):
         return constant(_rounded(number, dtype) if rounds else number, dtype, value.expr.strength)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ def check(
     example = _example(inputs.Arguments(examples, {**(kwargs or {}), **more}))
     op = _on_cpu(op)
     reference = reference or getattr(op, "reference", None)
+    if getattr(op, "is_random", False) is True and "rng_seed" not in example.call.kwargs:
+        op = partial(op, rng_seed=seed)  # under one seed, all forms of a toolkit op draw the same numbers
     subject = CheckedOp(op, _on_cpu(split(reference)[0]) if callable(reference) else op, example, seed, slack)
     worker = GpuWorker() if on_gpu else None
     session = CheckSession(subject, limits, forms, gpu, worker, timeout_s, replace(plan, backend=None))

@@ -83,6 +83,13 @@ def view(box: Box, order: Sequence[int], shape: Sequence[Any]) -> Box:
     return box if list(box.get_size()) == _ranges(shape) else lowering.view(box, _ranges(shape))
 
 
+def view_as(box: Box, dtype: torch.dtype) -> Box:
+    """`box.view(dtype)`. It is a view of memory, so that no kernel has to know both dtypes."""
+    if box.get_dtype() == dtype:
+        return box
+    return ir.TensorBox(ir.DtypeView.create(ir.ExternKernel.realize_input(box), dtype))
+
+
 def reduction(
     device: torch.device, kind: str, dtypes: Sequence[torch.dtype], kept: Any, over: Any, element: Callable[..., Any]
 ) -> Box:

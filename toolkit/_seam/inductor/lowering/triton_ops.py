@@ -70,6 +70,11 @@ def _only_where(index: Any, mask: Any) -> Any:
     return copy
 
 
+def _philox(seed: Any, counter: Any, *, word: int) -> str:
+    """Inductor's own random ops take a seed or a counter of 32 bits, and give other numbers in C++."""
+    return f"tl.randint4x({seed}, {counter})[{word}].to(tl.uint32).to(tl.int64)"
+
+
 @cache
 def install(asm_type: Any) -> None:
     """Teach Inductor the operations. Only new names are added, so no other kernel changes.
@@ -81,6 +86,7 @@ def install(asm_type: Any) -> None:
         "toolkit_asm": (partial(_asm, asm_type), lambda *_, call, output, instance: asm_type(*call).outputs[output]),
         "toolkit_check": (_check, lambda ok, message: torch.bool),
         "toolkit_only_where": (_only_where, lambda index, mask: torch.int64),
+        "toolkit_philox": (_philox, lambda seed, counter, word: torch.int64),
         "toolkit_int64": (lambda value: f"{_with_its_masks(value)}.to(tl.int64)", lambda value: torch.int64),
     }
     for name, (write, dtype) in operations.items():
