@@ -158,7 +158,7 @@ def test_many_substitutions_and_an_outer_compile_keep_the_swap(no_codegen):
     ("swaps", "advice"),
     [
         ({}, "a dict such as"),
-        ({nn.Tanh: tripled}, "F.gelu for nn.GELU"),
+        ({nn.Tanh: nn.ReLU}, "a module class to a function"),
         ({lambda x: x if x.sum() > 0 else -x: tripled}, "straight-line"),
         ({lambda x, y: x + y: tripled}, "the same parameters"),
         ({torch.tanh: lambda x: x.sum()}, "where the model has torch.float64[3]"),
@@ -167,3 +167,92 @@ def test_many_substitutions_and_an_outer_compile_keep_the_swap(no_codegen):
 )
 def test_what_is_refused(swaps, advice):
     assert advice in refusal(lambda: tk.substitute(lambda x: x.tanh(), swaps)(torch.ones(3, dtype=torch.float64)))
+
+
+class Norm(nn.Module):
+    def __init__(self, eps):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(randn(8, seed=int(eps))), eps
+
+    def forward(self, hidden, residual=None):
+        hidden = hidden if residual is None else hidden + residual
+        return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
+@tk.pointwise
+def shifted(x, scale, eps: float = 0.0):
+    return x * scale + eps
+
+
+def test_a_module_class_hands_over_its_parameters_and_attributes():
+    model, x, forward = nn.Sequential(Norm(1.0), nn.Tanh(), Norm(2.0)), randn(3, 8), Norm.forward
+    before, weights = model(x), [*model.parameters()]
+    fast = tk.substitute(model, {Norm: shifted, nn.Tanh: torch.sin}, fullgraph=True)
+    result, expected = tk.emulate(fast, x, backward=True), (x * weights[0] + 1).sin() * weights[1] + 2
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close([w.grad for w in weights], torch.autograd.grad(expected.sum(), weights))
+    assert fast.matches == {Norm: 2, nn.Tanh: 1}
+    assert Norm.forward is forward and torch.equal(model(x), before)
+
+
+@pytest.mark.contract
+def test_a_swapped_class_follows_its_modules_and_leaves_other_compilations_alone(no_codegen):
+    norm, x = Norm(1.0), randn(3, 8)
+    program = lambda x: norm(hidden=x)
+    fast = tk.substitute(program, {Norm: shifted})
+    for norm.eps in (1.0, 5.0):
+        torch.testing.assert_close(fast(x), x * norm.weight + norm.eps)
+    torch.testing.assert_close(torch.compile(program, backend="eager")(x), norm(x))
+
+
+@pytest.mark.parametrize(
+    ("replacement", "count", "reason"),
+    [
+        (lambda x: x, 1, "does not take the module's weight"),
+        (lambda x, weight, epsilon: x, 1, "no attribute or further parameter for the epsilon"),
+        (lambda x, weight: x, 2, "does not take the module's weight"),
+        (lambda x: x, 2, "arguments that <lambda> does not take"),
+    ],
+)
+def test_a_module_that_does_not_fit_is_left(no_codegen, replacement, count, reason):
+    norm, args = Norm(1.0), [randn(3, 8)] * count
+    with pytest.warns(ToolkitWarning, match=reason):
+        torch.testing.assert_close(tk.substitute(norm, {Norm: replacement})(*args), norm(*args))
+
+
+def add_then_tanh(x, residual):
+    total = x + residual
+    return total.tanh(), total
+
+
+def rotations(q, k, angle):
+    return q * angle.cos(), k * angle.sin()
+
+
+def test_patterns_with_several_results(no_codegen):
+    def model(x, y, z):
+        out, total = add_then_tanh(x, y)
+        other = z * total.cos()  # the same call as the pattern's, with no partner of its own
+        k = z * out.sin()
+        q = y * out.cos()
+        q += 1
+        return q, k, total, other
+
+    swaps = {add_then_tanh: lambda x, r: (x - r, x * r), rotations: lambda q, k, angle: (q + angle, k)}
+    fast, (x, y, z) = tk.substitute(model, swaps), (randn(5, seed=seed) for seed in range(3))
+    torch.testing.assert_close(fast(x, y, z), (y + x - y + 1, z, x * y, z * (x * y).cos()))
+    assert fast.matches == dict.fromkeys(swaps, 1)
+
+
+def test_several_results_are_left_where_one_is_needed_early_or_written(no_codegen):
+    def early(x, y):
+        total = x + y
+        return total * 2, total.tanh()
+
+    def in_place(x, y):
+        return (x * 2).add_(y).tanh()
+
+    for model, reason in ((early, "used before the last"), (in_place, "in-place op")):
+        x, y = randn(5), randn(5, seed=1)
+        with pytest.warns(ToolkitWarning, match=reason):
+            torch.testing.assert_close(tk.substitute(model, {add_then_tanh: lambda x, r: (x, r)})(x, y), model(x, y))

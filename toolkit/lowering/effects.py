@@ -107,7 +107,7 @@ class Effects:
 
     def add(self, node: Node, effect: Effect) -> None:
         """Take note of a node that was inserted."""
-        self._found[node] = effect
+        self._found[node], self._autocasts[node] = effect, self._autocasts.get(node.prev, ())
         self.note_uses(node)
 
     def run(self, spelling: Spelling, at: Node, whole: bool = True) -> FakeCall:

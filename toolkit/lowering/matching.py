@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ class Match(NamedTuple):
     """One place. `calls` has its arguments as the pattern takes them, and is empty if they are not understood.
 
     `nodes` are the model's nodes that the pattern covers, `repeats` the pairs of equal calls that were taken for one
-    value, and `guards` pairs of numbers that must stay equal.
+    value, and `guards` pairs of numbers that must stay equal. `outputs` has the results of a pattern with several.
     """
 
     root: Node
@@ -36,6 +36,7 @@ class Match(NamedTuple):
     nodes: list[Node]
     repeats: tuple[Node, ...] = ()
     guards: tuple[tuple[Any, Any], ...] = ()
+    outputs: tuple[Node, ...] = ()
 
 
 class OpPattern:
@@ -121,10 +122,11 @@ class SubgraphPattern:
             advice = "A pattern is straight-line torch code that does not branch on its inputs or hold tensors"
             message = placed(f"The pattern {name}", raising_line(error), f"{error!s:.200}. {advice}.")
             raise DefinitionError(message) from None
-        if not isinstance(result, Proxy) or result.node in self.inputs:
-            raise DefinitionError(f"The pattern {name} must compute one tensor from its parameters, and return it.")
-        self.root = result.node
-        graph.output(self.root)
+        self.outputs = [each.node for each in as_tuple(result) if isinstance(each, Proxy)]
+        if not 0 < len(set(self.outputs) - set(self.inputs)) == len(as_tuple(result)):
+            raise DefinitionError(f"The pattern {name} must compute tensors from its parameters, and return each once.")
+        self.root = max(self.outputs)
+        graph.output(self.outputs)
         if any(map(_has_visible_write, graph.nodes)):
             raise DefinitionError(f"The pattern {name} changes a tensor in place. Write it without in-place ops.")
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -141,7 +143,8 @@ class SubgraphPattern:
     def match(self, node: Node, effects: Effects) -> Match | None:
         if not _gives_tensors(node):
             return None
-        for state in self._unify(self.root, node, _State({})):
+        others = sorted(self.outputs, reverse=True)[1:]
+        for state in self._seek(others, node.graph, self._unify(self.root, node, _State({}))):
             guards: list[tuple[Any, Any]] = []
             if not all(_agree(self._evaluate(a, state), map_arg(b, example), guards) for a, b in state.later):
                 continue
@@ -151,8 +154,19 @@ class SubgraphPattern:
                 _means_the_same(own, own.written(), found, at, effects) for own, found, at in state.pairs
             )
             call = spellings.by_position("", Spelling(None, tuple(state.bound[each] for each in self.inputs), {}))
-            return Match(node, [call] * is_understood, [at for *_, at in state.pairs], state.repeats, tuple(guards))
+            nodes, outputs = [at for *_, at in state.pairs], tuple(state.bound[each] for each in self.outputs)
+            return Match(node, [call] * is_understood, nodes, state.repeats, tuple(guards), outputs if others else ())
         return None
+
+    def _seek(self, outputs: list[Node], graph: Graph, states: Iterable[_State]) -> Iterator[_State]:
+        """Find the pattern's other results. One that the last does not depend on may be anywhere in the graph."""
+        for state in states:
+            if (output := next((each for each in outputs if each not in state.bound), None)) is None:
+                yield state
+                continue
+            taken = {at for *_, at in state.pairs}
+            for node in [each for each in graph.nodes if each not in taken and _gives_tensors(each)]:
+                yield from self._seek(outputs, graph, self._unify(output, node, state))
 
     def _evaluate(self, value: Any, state: _State) -> Any:
         def of(node: Node) -> Any:

@@ -1,6 +1,7 @@
 """Swapping one match in a Dynamo graph for its replacement, or saying why it must be left as it is."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,22 +18,28 @@ from toolkit.lowering.effects import Effect, Effects, FakeCall, storages
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.layouts import copy_in_order, hints, memory_order, strides_of
 from toolkit.lowering.matching import Match, OpPattern, SubgraphPattern
+from toolkit.lowering.module_rules import ModuleRule
 from toolkit.lowering.nodes import example
 from toolkit.lowering.signature import REQUIRED
 from toolkit.lowering.spellings import BoundCall, Spelling
 from toolkit.lowering.values import as_tuple
 
 
+def rule_for(key: Any, replacement: Any) -> "Rule | ModuleRule":
+    """The rule for one entry of `tk.substitute`."""
+    is_module = isinstance(key, type) and issubclass(key, torch.nn.Module)
+    for each in (replacement,) if is_module else (key, replacement):
+        if not callable(each) or isinstance(each, type):
+            raise DefinitionError(
+                f"tk.substitute maps an op, a function or a module class to a function, and got {each!r:.60}."
+            )
+    return ModuleRule(key, replacement, _label(replacement)) if is_module else Rule(key, replacement)
+
+
 class Rule:
     """A pattern and its replacement."""
 
     def __init__(self, key: Any, replacement: Any) -> None:
-        for each in (key, replacement):
-            if not callable(each) or isinstance(each, type):
-                raise DefinitionError(
-                    f"tk.substitute maps an op or a function to a function, and got {each!r:.60}. "
-                    "For a module, name what it calls: F.gelu for nn.GELU."
-                )
         self.key, self.replacement = key, replacement
         self.name, self.replacement_name = _label(key), _label(replacement)
         named = spellings.name_of(key)
@@ -53,6 +60,32 @@ class Rule:
 
     def apply(self, match: Match, effects: Effects) -> str | None:
         """Swap one place, or say why it is left as it is."""
+        if not match.outputs:
+            return self._apply(match, effects)
+        last, inside = max(match.outputs), {*match.nodes, *match.repeats}
+        if any(user < last for output in match.outputs for user in output.users if user not in inside):
+            return "one of its results is used before the last is computed"
+        if len(storages(match.outputs)) < len(match.outputs):
+            return "its results share memory"
+        # Several results become one tuple, which is swapped as that of any call is.
+        graph = last.graph
+        with graph.inserting_before(last.next):
+            root = graph.call_function(_as_one, match.outputs)
+            items = [graph.call_function(operator.getitem, (root, k)) for k in range(len(match.outputs))]
+        root.meta.update(last.meta, example_value=tuple(map(example, match.outputs)))
+        for output, item in zip(match.outputs, items, strict=True):
+            item.meta.update(output.meta)
+            output.replace_all_uses_with(item, lambda user: user is not root and user not in inside)
+        for node in (root, *items):
+            effects.add(node, Effect())
+        if (reason := self._apply(match._replace(root=root, nodes=[*match.nodes, root]), effects)) is not None:
+            for output, item in zip(match.outputs, items, strict=True):
+                item.replace_all_uses_with(output)
+                graph.erase_node(item)
+            graph.erase_node(root)
+        return reason
+
+    def _apply(self, match: Match, effects: Effects) -> str | None:
         root, name = match.root, self.replacement_name
         if any(node.kwargs.get("out") is not None for node in match.nodes):
             return "the call writes to out="
@@ -86,6 +119,10 @@ class Rule:
             return f"the result shares memory that may be written later, and that of {name} does not"
         _swap(match, spelling, trial, effects)
         return None
+
+
+def _as_one(*results: Any) -> tuple[Any, ...]:
+    return results
 
 
 def _label(function: Any) -> str:
