@@ -11,9 +11,12 @@ import typing as _typing
 from toolkit.lowering.asm import asm as asm
 from toolkit.lowering.errors import DefinitionError as _DefinitionError
 from toolkit.lowering.functions import FUNCTIONS as _FUNCTIONS
+from toolkit.lowering.loops import matmul as matmul
 from toolkit.lowering.loops import reduce as reduce
 from toolkit.lowering.loops import scan as scan
 from toolkit.lowering.loops import scatter_add as scatter_add
+from toolkit.lowering.loops import sort as sort
+from toolkit.lowering.loops import topk as topk
 from toolkit.lowering.randomness import rand as rand
 from toolkit.lowering.randomness import randint as randint
 from toolkit.lowering.randomness import randn as randn

@@ -47,7 +47,7 @@ def run(form, function, *args, dynamic=False):
         return tk.emulate(function, *args, target="h100", backward=backward, dynamic=dynamic)
     compiled = function if form.endswith("eager") else torch.compile(function, fullgraph=True, dynamic=dynamic)
     result = compiled(*args)
-    if ends := [t for t in torch.utils._pytree.tree_leaves(result) if t.requires_grad]:
+    if ends := [t for t in torch.utils._pytree.tree_leaves(result) if t is not None and t.requires_grad]:
         torch.autograd.backward(ends, [torch.ones_like(t) for t in ends])
     return result
 

@@ -41,7 +41,7 @@ def indexed(index, name="indexed"):
 def scatters(op, *args):
     forward = op._definition.trace([TensorType(tuple(arg.shape), arg.dtype) for arg in args])
     grads = [ir.Array("input", out.shape, out.dtypes) for out in forward.outputs]
-    backward = tracing.run("backward", lambda: derivative.gradient(forward, grads, forward.inputs[0]))
+    backward = tracing.run("backward", lambda: derivative.gradients(forward, grads, forward.inputs[:1])[0])
     return any(array.kind == "scatter" for array in ir.arrays([backward]))
 
 

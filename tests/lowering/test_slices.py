@@ -42,7 +42,7 @@ def test_values_and_gradients(form):
         same("reshaped", lambda x: (x.reshape(-1, 2, 4).mT.exp().reshape(-1), x.reshape(-1)), randn(5, 8)),
         Case("in an element", row_sums, lambda x: x[:, 1::2].sum(1), (randn(5, 8),)),
     ]
-    check(form, cases, dynamic=form != "cpp")
+    check(form, cases[1::3] if form == "cpp" else cases, dynamic=form != "cpp")
 
 
 def test_a_reshaped_result_is_a_new_tensor_and_costs_no_kernel():

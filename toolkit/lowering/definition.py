@@ -99,7 +99,9 @@ class Definition:
     def _tried(self, types: Sequence[Any]) -> Example | None:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(DefinitionError):
             program = self.trace(types)
-            return Example(types, torch.get_default_dtype(), fingerprint(program), len(program.outputs), program.is_random)
+            return Example(
+                types, torch.get_default_dtype(), fingerprint(program), len(program.outputs), program.is_random
+            )
         return None
 
     @cached_property

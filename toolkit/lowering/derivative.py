@@ -4,25 +4,32 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from toolkit.lowering import dtypes, inversion, ir, loops, tracing
+from toolkit.lowering.contractions import Matmul, as_matmul
 from toolkit.lowering.derivative_rules import RULES
 from toolkit.lowering.errors import DefinitionError
 from toolkit.lowering.functions import FUNCTIONS, where
 from toolkit.lowering.ir import Array, Expr, Program
-from toolkit.lowering.tensors import Tensor, compute, conjunction, load, mapped, masked
-from toolkit.lowering.values import Value, as_value, constant, convert
+from toolkit.lowering.tensors import Tensor, compute, conjunction, copied, load, mapped, masked
+from toolkit.lowering.values import Value, as_value, constant, convert, number_of
 
 Seeds = Sequence[tuple[Expr, Value]]
 
 
-def gradient(program: Program, grads: Sequence[Array | None], wanted: Array) -> Array:
-    """The gradient for the input `wanted`, given the gradient of each output that has one."""
-    order, depends = ir.arrays(program.outputs), {wanted}
+def gradients(
+    program: Program, grads: Sequence[Array | None], wanted: Sequence[Array], results: Sequence[Array | None] = ()
+) -> tuple[Array, ...]:
+    """The gradients for the inputs `wanted`, given the gradient of each output that has one.
+
+    `results` may hold the outputs that `scanned_outputs` lists, which spares scanning them again.
+    """
+    order, depends = ir.arrays(program.outputs), set(wanted)
     for array in order:
         if any(each.data.array in depends and each.dtype.is_floating_point for each in ir.loads(array)):
             depends.add(array)
@@ -31,17 +38,74 @@ def gradient(program: Program, grads: Sequence[Array | None], wanted: Array) -> 
     for output, grad in zip(program.outputs, grads, strict=True):
         if grad is not None and output.dtypes[0].is_floating_point:
             terms[output, 0].append(Tensor(grad))
+    known = {
+        (path[0][1].data.array, path[0][1].data.part): functools.partial(_from_output, result, path)
+        for k, path in scanned_outputs(program).items()
+        if results and (result := results[k]) is not None
+    }
     for array in reversed(order):
         parts = [terms[array, part] for part in range(len(array.dtypes))]
-        if array in depends and array is not wanted and any(parts):
-            readers = [functools.partial(_total, part, array.dtypes[k]) for k, part in enumerate(parts)]
-            reads = backpropagate(
-                _SEEDS[array.kind](array, readers), array.axes, lambda e: e.op == "load" and e.data.array in depends
-            )
-            for read, value in _merged(reads):
-                terms[read.data.array, read.data.part].append(_transposed(read, value, array.axes))
-    dtype = wanted.dtypes[0]
-    return compute(wanted.shape, lambda *index: convert(_total(terms[wanted, 0], dtype, index), dtype)).array
+        if array not in depends or array in wanted or not any(parts):
+            continue
+        readers = [functools.partial(_total, part, array.dtypes[k]) if part else None for k, part in enumerate(parts)]
+        if (matmul := as_matmul(array)) is not None:
+            found = _through_matmul(array, matmul, readers[0])
+        else:
+            seeds = _scan_seeds(array, readers, known) if array.kind == "scan" else _SEEDS[array.kind](array, readers)
+            reads = backpropagate(seeds, array.axes, lambda e: e.op == "load" and e.data.array in depends)
+            found = [(read, _transposed(read, value, array.axes)) for read, value in _merged(reads)]
+        for read, term in found:
+            terms[read.data.array, read.data.part].append(term)
+
+    def total(source: Array) -> Array:
+        dtype = source.dtypes[0]
+        return compute(source.shape, lambda *index: convert(_total(terms[source, 0], dtype, index), dtype)).array
+
+    return tuple(map(total, wanted))
+
+
+def shares_work(program: Program) -> bool:
+    """Whether gradients that are computed apart would each repeat a matmul, a scan or a sort."""
+    return any(array.kind in ("scan", "sort") or as_matmul(array) for array in ir.arrays(program.outputs))
+
+
+def scanned_outputs(program: Program) -> dict[int, list[tuple[Array, Expr]]]:
+    """The outputs that hold a recurrence's result, each with the maps and loads that lead to it from the scan."""
+    found = {}
+    for position, array in enumerate(program.outputs):
+        path: list[tuple[Array, Expr]] = []
+        while array.kind == "map" and array.data != "scan" and (link := copied(array, may_round=True)) is not None:
+            path.insert(0, (array, link))
+            array = link.data.array
+        if array.kind != "map" or array.data != "scan" or not ir.is_true((read := array.exprs[0]).args[0]):
+            continue
+        # The result may be rounded. That does for sums of products, but could change the winner of a running maximum.
+        steps = {expr.op for expr in ir.walk(read.data.array.data.results)} - {"slot", "const", "add", "sub"}
+        path.insert(0, (array, read))
+        if steps == {"mul"} and read.dtype.is_floating_point and all(each.dtypes[0].itemsize > 1 for each, _ in path):
+            found[position] = path
+    return found
+
+
+def _from_output(output: Array, path: Sequence[tuple[Array, Expr]], index: Sequence[Value]) -> Value:
+    """An element of a scan, read from an output. Each index on the path is an axis or its mirror image."""
+    for array, read in path:
+        pairs = [(next(iter(own.free)), own, at) for own, at in zip(read.args[1:], index, strict=True)]
+        at = {axis: Value(ir.rewrite([own], {axis: value.expr})[0]) for axis, own, value in pairs}
+        index = [at.get(axis, as_value(0)) for axis in array.axes]
+    return convert(load(output, index), path[0][1].dtype)
+
+
+def _through_matmul(array: Array, matmul: Matmul, grad: Any) -> list[tuple[Expr, Tensor]]:
+    """Each operand's gradient is a matmul too, in the same dtype."""
+    kept = array.axes[: len(array.shape)]
+    index = tuple(map(Value, kept))
+    incoming = mapped(kept, convert(grad(index), array.dtypes[0]))[index]
+    found = []
+    for read, other, over in ((matmul.left, matmul.right, matmul.columns), (matmul.right, matmul.left, matmul.rows)):
+        own = read.args[1:]
+        found.append((read, mapped(own, loops.reduced("sum", over, incoming * Value(other), own))))
+    return found
 
 
 def _total(terms: list[Tensor], dtype: Any, index: Sequence[Any]) -> Value:
@@ -175,34 +239,45 @@ def _scatter_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
     return [(value, grads[0](index) if ir.is_true(mask) else masked(Value(mask), lambda: grads[0](index), 0))]
 
 
-def _scan_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
+def _sort_seeds(array: Array, grads: Sequence[Any]) -> Seeds:
+    """Sorting the indices finds where each element went, so the gradient is a gather."""
+    index = tuple(map(Value, array.axes))
+    places = loops.ordered(array.axes, convert(load(array, index, 1), torch.int32), False)[1]
+    return [(array.exprs[0], grads[0]([*index[:-1], places[index]]))]
+
+
+def _scan_seeds(array: Array, grads: Sequence[Any], known: Mapping[tuple[Array, int], Any]) -> Seeds:
     """With y[t] = f(y[t-1], x[t]), the adjoint a[t] = g[t] + (df/dy at t+1)' a[t+1] is itself a scan, backwards."""
     *outer, t = map(Value, array.axes)
     combiner, last = array.data, array.shape[-1] - 1
     floats = [k for k, dtype in enumerate(array.dtypes) if dtype.is_floating_point]
+    live = [k for k in floats if grads[k]]  # the parts with an adjoint: those that are used, and what they come from
+    for k in live:
+        live += [j for j in floats if j not in live and combiner.earlier[j] in combiner.results[k].free]
+    results = [known.get((array, k), functools.partial(load, array, part=k)) for k in range(len(array.dtypes))]
     sources = [mapped(array.axes, Value(expr)) for expr in array.exprs]
 
-    def pulled_back(cotangents: Sequence[Any], slots: Sequence[Expr], before: Value, at: Value) -> list[Value]:
-        seeds = [(combiner.results[k], each) for k, each in zip(floats, cotangents, strict=True) if each is not None]
+    def pulled_back(cotangents: Sequence[Any], slots: Sequence[Expr], before: Value, at: Value) -> dict[int, Value]:
+        seeds = [(combiner.results[k], each) for k, each in zip(live, cotangents, strict=True) if each is not None]
         found = backpropagate(seeds, (*combiner.earlier, *combiner.later), lambda expr: expr in slots)
-        point = {slot: load(array, [*outer, before], k).expr for k, slot in enumerate(combiner.earlier)}
+        point = {slot: results[k]([*outer, before]).expr for k, slot in enumerate(combiner.earlier)}
         point |= {slot: source[(*outer, at)].expr for slot, source in zip(combiner.later, sources, strict=True)}
         terms = [found.get(slots[k], constant(0, dtypes.wide(array.dtypes[k]))) for k in floats]
-        return [*map(Value, ir.rewrite([term.expr for term in terms], point))]
+        return dict(zip(floats, map(Value, ir.rewrite([term.expr for term in terms], point)), strict=True))
 
-    size, now = len(floats), last - t
+    size, now = len(live), last - t
     units = [[as_value(1.0) if j == k else None for j in range(size)] for k in range(size)]
     columns = [pulled_back(unit, combiner.earlier, now, FUNCTIONS["minimum"](now + 1, last)) for unit in units]
-    incoming = [grads[k]([*outer, now]) for k in floats]
-    if size == 1 and columns[0][0].expr.op == "const" and columns[0][0].expr.data == 1:
+    incoming = [grads[k]([*outer, now]) if grads[k] else _total([], array.dtypes[k], ()) for k in live]
+    if size == 1 and number_of(columns[0][live[0]]) == 1:
         adjoints = loops.scanned(lambda a, b: (a[0] + b[0],), array.axes, incoming)
     else:
         dtype = max((value.dtype for value in incoming), key=lambda each: each.itemsize)
-        matrix = [where(t == 0, 0, columns[k][j]) for j in range(size) for k in range(size)]
+        matrix = [where(t == 0, 0, columns[k][j]) for j in live for k in range(size)]
         adjoints = loops.scanned(_compose_affine, array.axes, [convert(value, dtype) for value in incoming + matrix])
     adjoint = [each[(*outer, now)] for each in adjoints[:size]]
     later = pulled_back(adjoint, combiner.later, FUNCTIONS["maximum"](t - 1, 0), t)
-    return [(array.exprs[k], where(t == 0, first, rest)) for k, first, rest in zip(floats, adjoint, later, strict=True)]
+    return [(array.exprs[k], where(t == 0, adjoint[live.index(k)] if k in live else 0, later[k])) for k in floats]
 
 
 def _compose_affine(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
@@ -222,5 +297,5 @@ _SEEDS = {
     "reshape": _reshape_seeds,
     "reduce": _reduce_seeds,
     "scatter": _scatter_seeds,
-    "scan": _scan_seeds,
+    "sort": _sort_seeds,
 }

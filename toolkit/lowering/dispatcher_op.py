@@ -143,23 +143,31 @@ class DispatcherOp:
 
     def _save(self, ctx: Any, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
-        ctx.save_for_backward(*tensors)
+        # A recurrence's gradient needs its result, and computing that again would be a second pass.
+        may_scan = any(ctx.needs_input_grad) and not self.recipe.is_pointwise and self.recipe.backward is None
+        kept = derivative.scanned_outputs(self.program_for(self.complete(args))) if may_scan else {}
+        ctx.save_for_backward(*tensors, *(output if k in kept else None for k, output in enumerate(outputs)))
         ctx.save_for_forward(*tensors)
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.output_types = types_of(outputs)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(output for output in outputs if output.dtype in dtypes.CODES))
 
-    def _saved(self, ctx: Any) -> list[Any]:
-        return self.complete([s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)])
+    def _arguments(self, ctx: Any, saved: Sequence[Any]) -> list[Any]:
+        return self.complete([s if t is None else t for t, s in zip(saved, ctx.scalars, strict=False)])
 
     def _backward(self, ctx: Any, grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
-        complete = self._saved(ctx)
+        saved = ctx.saved_tensors  # under a checkpoint they can be unpacked only once
+        complete = self._arguments(ctx, saved)
         if all(grad is None for grad in grads):
             return [None] * len(needed)
         if self.recipe.backward is not None:
             return self.recipe.backward(complete, grads, needed)[: len(needed)]
-        return [self.gradient(k, len(grads))(*grads, *complete)[0] if need else None for k, need in enumerate(needed)]
+        if self.recipe.is_pointwise or not derivative.shares_work(self.program_for(complete)):
+            return [self.gradient(k, len(grads))(*grads, *complete)[0] if n else None for k, n in enumerate(needed)]
+        wanted = "".join(str(int(need)) for need in needed)
+        found = iter(self.gradients(len(grads))(*grads, *complete, wanted, *saved[-len(grads) :]))
+        return [next(found) if need else None for need in needed]
 
     def _jvp(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         """A gradient is linear in the outputs' gradients, so its own gradient for those is the forward derivative."""
@@ -168,7 +176,7 @@ class DispatcherOp:
                 f"{self.recipe.name} has a backward of its own, which says nothing of forward-mode derivatives. "
                 "Use reverse mode, or leave the backward to be derived."
             )
-        complete, outputs, results = self._saved(ctx), ctx.output_types, []
+        complete, outputs, results = self._arguments(ctx, ctx.saved_tensors), ctx.output_types, []
         like = next(arg for arg in complete if isinstance(arg, torch.Tensor))
         for j, (shape, dtype) in enumerate(outputs):
             grads: list[Any] = [None] * len(outputs)
@@ -183,23 +191,46 @@ class DispatcherOp:
 
     def gradient(self, position: int, outputs: int) -> "DispatcherOp":
         """The op from the outputs' gradients and this op's arguments to the gradient of one of them."""
-        parent, wanted = self.recipe, self.recipe.parameters[position].name
-        name = f"the gradient of {parent.name} for {wanted}"
+        parent = self.recipe
+        name = f"the gradient of {parent.name} for {parent.parameters[position].name}"
 
         def trace(types: Sequence[Any]) -> Program:
-            forward = self.recipe.trace(types[outputs:])
-            grads = [t and Array("input", t.shape, (t.dtype,), label="a gradient") for t in types[:outputs]]
-            source = forward.inputs[position]
-            assert source is not None, "only a tensor that was passed has a gradient"
-            result = tracing.run(name, lambda: derivative.gradient(forward, grads, source))
-            return Program(name, (*grads, *forward.inputs), (result,), outputs + position)
+            return replace(self._derived(name, types, outputs, [position]), layout_of=outputs + position)
 
-        taken = {parameter.name for parameter in parent.parameters}
-        names = [f"grad{k}" for k in range(len(taken) + outputs) if f"grad{k}" not in taken][:outputs]
-        parameters = (*(Parameter(each, "Tensor?") for each in names), *parent.parameters)
-        suffix = f"grad{position}" if parent.outputs else f"grad{position}of{outputs}"
-        symbol = f"{parent.symbol}_{suffix}"
+        parameters = (*self._more("grad", outputs), *parent.parameters)
+        symbol = f"{parent.symbol}_grad{position}" + ("" if parent.outputs else f"of{outputs}")
         return op_for(Recipe(name, symbol, parameters, 1, trace, None, parent.is_pointwise, parent.line))
+
+    def gradients(self, outputs: int) -> "DispatcherOp":
+        """As `gradient`, for each argument that has a 1 in a further one. This op's outputs may follow that."""
+        parent, name = self.recipe, f"the gradients of {self.recipe.name}"
+
+        def trace(types: Sequence[Any]) -> Program:
+            return self._derived(name, types, outputs, [k for k, flag in enumerate(types[-outputs - 1]) if flag == "1"])
+
+        more = (*self._more("wanted", 1, "str"), *self._more("result", outputs))
+        parameters = (*self._more("grad", outputs), *parent.parameters, *more)
+        symbol = f"{parent.symbol}_grads" + ("" if parent.outputs else f"of{outputs}")
+        return op_for(Recipe(name, symbol, parameters, None, trace, None, False, parent.line))
+
+    def _more(self, stem: str, count: int, kind: str = "Tensor?") -> list[Parameter]:
+        """Parameters with names that this op's do not have."""
+        taken = {parameter.name for parameter in self.recipe.parameters}
+        return [Parameter(f"{stem}{k}", kind) for k in range(len(taken) + count) if f"{stem}{k}" not in taken][:count]
+
+    def _derived(self, name: str, types: Sequence[Any], outputs: int, positions: Sequence[int]) -> Program:
+        def as_input(t: Any, label: str) -> Array | None:
+            return Array("input", t.shape, (t.dtype,), label=label) if isinstance(t, TensorType) else None
+
+        end = outputs + len(self.recipe.parameters)
+        forward = self.recipe.trace(types[outputs:end])
+        grads, rest = (
+            [as_input(t, "a gradient") for t in types[:outputs]],
+            [as_input(t, "a result") for t in types[end:]],
+        )
+        wanted = [source for k in positions if (source := forward.inputs[k]) is not None]
+        found = tracing.run(name, lambda: derivative.gradients(forward, grads, wanted, rest[1:]))
+        return Program(name, (*grads, *forward.inputs, *rest), found)
 
     def _vmap(self, info: Any, dims: Sequence[int | None], *args: Any) -> Any:
         moved = self.complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from toolkit.lowering import dtypes, ir
+from toolkit.lowering.contractions import Matmul, as_matmul
 from toolkit.lowering.errors import BoundsError, DefinitionError, Line, placed
 from toolkit.lowering.ir import Array, Expr, Program
 from toolkit.lowering.loops import doubling_steps
@@ -66,6 +67,11 @@ class _Evaluator:
             return self.evaluate(array.exprs, ranges)
         if array.kind == "reshape":
             return [self.evaluate(array.exprs, ranges)[0].reshape(array.shape)]
+        if array.kind == "sort":
+            [key] = self.evaluate(array.exprs, ranges)
+            return list(key.sort(stable=True, descending=array.data))
+        if (matmul := as_matmul(array)) is not None:
+            return [self.matmul(array, matmul)]
         if array.kind == "reduce":
             return [self.reduce(array, ranges)]
         if array.kind == "scatter":
@@ -79,6 +85,15 @@ class _Evaluator:
                 del self.results[part]
             done = step
         return [self.results.pop(part)[0] for part in done]
+
+    def matmul(self, array: Array, matmul: Matmul) -> torch.Tensor:
+        left, right = (
+            self.results[read.data.array][read.data.part].to(read.dtype).permute(order).reshape(shape)
+            for read, order, shape in matmul.operands()
+        )
+        shape, order = matmul.result(array)
+        with torch.autocast(self.device.type, enabled=False):
+            return (left @ right).view(shape).permute(order)
 
     def reduce(self, array: Array, ranges: Ranges) -> torch.Tensor:
         kept = len(array.shape)

@@ -30,7 +30,7 @@ def fingerprint(program: Program) -> str:
     """The same for programs that compute the same values and gradients in the same steps, in any process."""
     listing = _Listing()
     for array in ir.arrays([*filter(None, program.inputs), *program.outputs]):
-        data = [*map(listing.exprs, array.data)] if array.kind == "scan" else array.kind == "reduce" and array.data
+        data = [*map(listing.exprs, array.data)] if array.kind == "scan" else array.kind != "scatter" and array.data
         listing.add(array, array.kind, array.shape, array.dtypes, listing.exprs(array.axes + array.exprs), data)
     return digest(listing.rows, [listing.numbers[output] for output in program.outputs], program.layout_of)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from toolkit._seam.inductor.lowering import dispatch
+from toolkit._seam.inductor.lowering.together import together
 from toolkit.lowering.dispatcher_op import IMPURE_SUFFIX, LIBRARY, DispatcherOp
 from toolkit.lowering.signature import schema
 from toolkit.lowering.values import as_tuple
@@ -34,8 +34,13 @@ def run(pure: Any, written: Sequence[int], is_random: bool, calls: Sequence[Sequ
         # The backward pass needs the values from before the write.
         is_saved = torch.is_grad_enabled() and any(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
         results.append(as_tuple(pure(*[a.clone() if is_saved and k in written else a for k, a in enumerate(args)])))
-    for output, position in enumerate(written if calls else ()):
-        dispatch.copy_each([args[position] for args in calls], [result[output] for result in results])
+    for output, position in enumerate(written):
+        news = [result[output] for result in results]
+        is_plain = len(news) > 1 and all(type(new) is torch.Tensor and not new.requires_grad for new in news)
+        for args, new in zip(
+            calls, together(news) if is_plain and torch.compiler.is_compiling() else news, strict=True
+        ):
+            args[position].copy_(new)
     return [result[len(written) :] for result in results]
 
 

@@ -96,21 +96,22 @@ class Expr:
 
 @dataclass(eq=False, repr=False)
 class Array:
-    """A tensor, or for a scan several of one shape. Its expressions depend on no axis but its own.
+    """A tensor, or for a scan or a sort several of one shape. Its expressions depend on no axis but its own.
 
     ======= ===================== ====================== ===========================
     kind    axes                  exprs                  data
     ======= ===================== ====================== ===========================
     input
-    map     one a dimension       the element
+    map     one a dimension       the element            "scan", if it shows a scan
     reshape the source's          the source's element
     reduce  kept, then reduced    the element            "sum", "max" and so on
     scan    the last is scanned   an element a part      a `Combiner`
+    sort    the last is sorted    the key                whether it descends
     scatter the source's          mask, value, *indices  the user's line
     ======= ===================== ====================== ===========================
     """
 
-    kind: Literal["input", "map", "reshape", "reduce", "scan", "scatter"]
+    kind: Literal["input", "map", "reshape", "reduce", "scan", "sort", "scatter"]
     shape: Shape
     dtypes: tuple[torch.dtype, ...]
     axes: tuple[Expr, ...] = ()

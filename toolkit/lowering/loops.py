@@ -1,15 +1,30 @@
-"""Reductions, scans and scatter-add. Each becomes an array of its own, over the outer indices that it uses."""
+"""Reductions, scans, sorts and scatter-add. Each becomes an array of its own, over the outer indices that it uses."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from toolkit.lowering import dtypes, ir, tracing
+from toolkit.lowering import contractions, dtypes, ir, tracing
 from toolkit.lowering.errors import DefinitionError, current_line
 from toolkit.lowering.ir import Array, Combiner, Expr, Shape
-from toolkit.lowering.tensors import Tensor, as_index, as_shape, compute, conjunction, load, mapped, outer_axes, over
+from toolkit.lowering.tensors import (
+    Tensor,
+    as_index,
+    as_shape,
+    broadcast_at,
+    broadcast_shapes,
+    compute,
+    conjunction,
+    load,
+    mapped,
+    outer_axes,
+    over,
+)
 from toolkit.lowering.values import FUNCTIONS, Value, as_condition, as_tuple, as_value, common_dtype, convert, settled
 
 REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin", "any", "all")
@@ -41,6 +56,9 @@ def reduce(kind: str, shape: Any, element: Callable[..., Any]) -> Value:
         return ~reduced("any", axes, ~convert(value, torch.bool))
     if kind == "any":
         return reduced(kind, axes, convert(value, torch.bool))
+    if kind == "sum" and value.dtype.is_floating_point:
+        value, outside = contractions.factored(axes, value)
+        return functools.reduce(operator.mul, outside, reduced(kind, axes, value))
     if kind in ("sum", "prod"):
         return reduced(kind, axes, value if value.dtype.is_floating_point else convert(value, torch.int64))
     if value.dtype.is_floating_point or value.dtype.itemsize >= 4:
@@ -49,13 +67,80 @@ def reduce(kind: str, shape: Any, element: Callable[..., Any]) -> Value:
     return extreme if kind.startswith("arg") else convert(extreme, value.dtype)
 
 
-def reduced(kind: str, axes: Sequence[Expr], value: Value) -> Value:
-    """The reduction of `value` over existing `axes`."""
-    kept = outer_axes([value.expr], axes)
+def reduced(kind: str, axes: Sequence[Expr], value: Value, kept: Sequence[Expr] = ()) -> Value:
+    """The reduction of `value` over existing `axes`. `kept` gives the other axes an order."""
+    kept = kept or outer_axes([value.expr], axes)
     dtype = torch.int64 if kind.startswith("arg") else value.dtype
     if not axes:
         return convert(as_value(0), dtype) if kind.startswith("arg") else value
     return load(Array("reduce", ir.lengths(kept), (dtype,), (*kept, *axes), (value.expr,), kind), [*map(Value, kept)])
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """`a @ b`, with PyTorch's rules for vectors and batches.
+
+    >>> ops.gelu(x @ weight.T + bias)
+    """
+    if not all(isinstance(each, Tensor) and each.ndim for each in (a, b)):
+        raise DefinitionError("@ multiplies tensors of one dimension or more, which a function under @tk.define gets.")
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise DefinitionError(f"The shapes {a.shape} and {b.shape} cannot be multiplied. Is a .T missing?")
+    batch, rows = broadcast_shapes([a.shape[:-2], b.shape[:-2]]), a.shape[-2:-1]
+
+    def element(*at: Value) -> Value:
+        outer, i, j = at[: len(batch)], at[len(batch) :][: len(rows)], at[len(batch) + len(rows) :]
+        total = reduce(
+            "sum", a.shape[-1], lambda k: broadcast_at(a, [*outer, *i, k]) * broadcast_at(b, [*outer, k, *j])
+        )
+        return convert(total, dtypes.promote((each.dtype, dtypes.Strength.TENSOR) for each in (a, b)))
+
+    return compute((*batch, *rows, *b.shape[max(b.ndim - 1, 1) :]), element)
+
+
+FUNCTIONS.update(matmul=matmul, mm=matmul, bmm=matmul)
+
+
+def _last(x: Tensor, dim: int, function: str) -> list[int]:
+    """The dimensions of `x`, with `dim` moved to the end."""
+    if not -x.ndim <= dim < x.ndim:
+        raise DefinitionError(f"ops.{function} got dim={dim} for a tensor of {x.ndim} dimension(s).")
+    return sorted(range(x.ndim), key=lambda each: each == int(dim) % x.ndim)
+
+
+def sort(x: Any, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The values of the tensor `x` in order along `dim`, and their indices. It is stable, and NaN counts as largest.
+
+    >>> values, indices = ops.sort(x, descending=True)
+    """
+    if not isinstance(x, Tensor):
+        raise DefinitionError("ops.sort and ops.topk take a tensor. tk.compute makes one.")
+    order = _last(x, dim, "sort")
+    axes, key = over(x.shape, lambda *index: _element(x[index], "sort"))
+    key = key if key.dtype.is_floating_point or key.dtype.itemsize >= 4 else convert(key, torch.int32)
+    values, indices = ordered([axes[d] for d in order], key, bool(descending))
+    return compute(
+        x.shape, lambda *i: (convert(values[[i[d] for d in order]], x.dtype), indices[[i[d] for d in order]])
+    )
+
+
+def topk(x: Any, k: int, dim: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The first `k` of `ops.sort`, from the largest down. Of equal values, the earlier one comes first.
+
+    >>> scores, experts = ops.topk(logits, 2)
+    """
+    values, indices = sort(x, dim, largest)
+    if as_shape(k, "The k of ops.topk")[0] > x.shape[dim]:
+        raise DefinitionError(f"ops.topk cannot take {k} of {x.shape[dim]} elements. Lower k.")
+    first = (*[slice(None)] * (int(dim) % x.ndim), slice(k))
+    return values[first], indices[first]
+
+
+def ordered(axes: Sequence[Expr], key: Value, descending: bool) -> list[Tensor]:
+    """The sort of `key` along the last of the existing `axes`."""
+    outer = outer_axes([key.expr], axes)
+    domain = (*outer, *axes)
+    array = Array("sort", ir.lengths(domain), (key.dtype, torch.int64), domain, (key.expr,), descending)
+    return [Tensor(array, part, outer) for part in range(2)]
 
 
 def scan(combine: Any, x: Any, dim: int = -1, reverse: bool = False) -> Any:
@@ -73,12 +158,10 @@ def scan(combine: Any, x: Any, dim: int = -1, reverse: bool = False) -> Any:
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         raise DefinitionError(f"ops.scan needs tensors of one shape, not {' and '.join(str(p.shape) for p in parts)}.")
-    if not -len(shape) <= dim < len(shape):
-        raise DefinitionError(f"ops.scan got dim={dim} for a tensor of {len(shape)} dimension(s).")
-    dim = int(dim) % len(shape)
+    order = _last(parts[0], dim, "scan")
 
     def flipped(index: Sequence[Value]) -> list[Value]:
-        return [shape[d] - 1 - i if reverse and d == dim else i for d, i in enumerate(index)]
+        return [shape[d] - 1 - i if reverse and d == order[-1] else i for d, i in enumerate(index)]
 
     axes, values = over(shape, lambda *index: [_element(part[flipped(index)], "scan") for part in parts])
     if isinstance(combine, str):
@@ -87,9 +170,9 @@ def scan(combine: Any, x: Any, dim: int = -1, reverse: bool = False) -> Any:
         if combine in ("sum", "prod") and not values[0].dtype.is_floating_point:
             values = [convert(values[0], torch.int64)]
         combine = FUNCTIONS[_COMBINERS[combine]]
-    order = [*(d for d in range(len(shape)) if d != dim), dim]
     results = scanned(combine if several else lambda a, b: (combine(a[0], b[0]),), [axes[d] for d in order], values)
     tensors = compute(shape, lambda *index: [result[[flipped(index)[d] for d in order]] for result in results])
+    tensors = tuple(Tensor(replace(each.array, data="scan"), 0, each.outer) for each in tensors)
     return tensors if several else tensors[0]
 
 

@@ -59,9 +59,13 @@ class Op(dispatch.Handle):
         self._registered.renew(recipe)
         self._pure = self._registered.overload
         is_pure = not (self._written or self.is_random)
-        self.point_at(self._pure if is_pure else impure.overload_around(self._registered, self._written, self.is_random))
+        self.point_at(
+            self._pure if is_pure else impure.overload_around(self._registered, self._written, self.is_random)
+        )
         if recipe.backward is None and self._outputs is not None:
             # A graph from the disk cache may name these without ever tracing the backward.
+            if not recipe.is_pointwise:
+                self._registered.gradients(self._outputs)
             for position, parameter in enumerate(definition.parameters):
                 if parameter.is_tensor:
                     self._registered.gradient(position, self._outputs)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,19 +17,19 @@ from toolkit.lowering.values import Value, as_value, constant, convert, node, nu
 _POSITION_BITS = 48  # of the counter. The bits above them number the draws of a definition, in fours
 
 
-def philox(seed: Any, counter: Any, number: Callable[[int], Any] = int) -> list[Any]:
+def philox(seed: Any, counter: Any, number: Callable[[int], Any] = int, shift: Any = operator.rshift) -> list[Any]:
     """The four 32-bit words of Philox-4x32-10, as `tl.randint4x` gives them, in arithmetic that never overflows int64.
 
-    It takes tensors, or Inductor's values if `number` makes a constant of that kind.
+    It takes tensors, or Inductor's values if `number` makes a constant of that kind and `shift` is its `>>`.
     """
     low, width = number(2**32 - 1), number(32)
 
     def product(word: Any, factor: int) -> tuple[Any, Any]:
         short = word * number(factor - 2**32)
-        return ((short >> width) + word) & low, short & low
+        return (shift(short, width) + word) & low, short & low
 
-    words = [counter & low, (counter >> width) & low, counter & number(0), counter & number(0)]
-    keys = [seed & low, (seed >> width) & low]
+    words = [counter & low, shift(counter, width) & low, counter & number(0), counter & number(0)]
+    keys = [seed & low, shift(seed, width) & low]
     for _ in range(10):
         (high0, low0), (high2, low2) = product(words[0], 0xD2511F53), product(words[2], 0xCD9E8D57)
         words = [high2 ^ words[1] ^ keys[0], low2, high0 ^ words[3] ^ keys[1], low0]

@@ -70,7 +70,7 @@ def _to_e8m0(x: Value, rounding: str) -> Value:
 
 def _from_e8m0(x: Value) -> Value:
     code = convert(F["bitcast"](x, torch.uint8), torch.int32)
-    return F["bitcast"](F["where"]((code == 0) | (code == 255), 1 << 22, 0) | (code << 23), torch.float32)
+    return F["bitcast"](F["where"]((code == 0) | (code == 255), (code << 23) | (1 << 22), code << 23), torch.float32)
 
 
 def pack_e2m1(low: Any, high: Any, rounding: str = "nearest") -> Any:
@@ -89,7 +89,9 @@ def pack_e2m1(low: Any, high: Any, rounding: str = "nearest") -> Any:
         size = convert(whole, torch.int32) + 2 * ((_bits(step) >> 23) - 126)
         return size | F["where"]((_bits(x) < 0) & (x == x), 8, 0)
 
-    return elementwise(lambda a, b: F["bitcast"](convert(code(a) | (code(b) << 4), torch.uint8), E2M1_PAIR), [low, high])
+    return elementwise(
+        lambda a, b: F["bitcast"](convert(code(a) | (code(b) << 4), torch.uint8), E2M1_PAIR), [low, high]
+    )
 
 
 def unpack_e2m1(pair: Any) -> Any:

@@ -88,7 +88,9 @@ class Scalars:
             case "bitcast":
                 source, target = dtypes.stored(expr.args[0].dtype), dtypes.stored(expr.dtype)
                 narrow = args[0] if self.site.triton else self._convert(args[0], dtypes.wide(source), source)
-                return self._widen(ops.to_dtype_bitcast(narrow, target, source), target) if source != target else args[0]
+                return (
+                    self._widen(ops.to_dtype_bitcast(narrow, target, source), target) if source != target else args[0]
+                )
             case "divisor":
                 return ops.where(ops.eq(args[0], ops.constant(0, dtype)), ops.constant(1, dtype), args[0])
             case "trunc_divide" | "trunc_remainder":
@@ -100,7 +102,9 @@ class Scalars:
             case "philox":
                 if self.site.triton:
                     return ops.toolkit_philox(*args, word=expr.data)
-                return philox(*args, lambda number: ops.constant(number, torch.int64))[expr.data]
+                return philox(args[0], args[1], lambda n: ops.constant(n, torch.int64), ops.bitwise_right_shift)[
+                    expr.data
+                ]
             case "item":
                 return args[0][expr.data]
             case "check":

@@ -245,16 +245,25 @@ def same_shape(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(guard_or_false(x == y) for x, y in zip(a, b, strict=True))
 
 
-def copied(array: Array) -> Expr | None:
-    """The load that a map or a reshape consists of, if it reads each element of its source once and rounds none."""
+def reads_all(expr: Expr) -> bool:
+    """Whether this is a load of each element of an array, with an axis for each dimension."""
+    if expr.op != "load" or not ir.is_true(expr.args[0]) or ir.in_order(expr.args[1:]) != ir.in_order(expr.free):
+        return False
+    return same_shape(expr.data.array.shape, ir.lengths(expr.args[1:]))
+
+
+def copied(array: Array, may_round: bool = False) -> Expr | None:
+    """The load that a map or a reshape consists of, if it only rearranges the elements of another array."""
     if array.kind not in ("map", "reshape"):
         return None
     load = array.exprs[0]
-    while load.op == "cast" and not load.data and dtypes.wide(load.dtype) == dtypes.wide(load.args[0].dtype):
+    while (
+        load.op == "cast"
+        and (may_round or not load.data)
+        and dtypes.wide(load.dtype) == dtypes.wide(load.args[0].dtype)
+    ):
         load = load.args[0]
-    if load.op != "load" or not ir.is_true(load.args[0]) or ir.in_order(load.args[1:]) != ir.in_order(array.axes):
-        return None
-    return load if same_shape(load.data.array.shape, ir.lengths(load.args[1:])) else None
+    return load if reads_all(load) and load.free == set(array.axes) else None
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
@@ -270,11 +279,11 @@ def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
 
 
 def broadcast_at(arg: Any, index: Sequence[Value]) -> Any:
-    """The element of a tensor at an index of a shape that it broadcasts to. Anything else is the same everywhere."""
+    """The element of a tensor at the axes of a shape that it broadcasts to. Anything else is the same everywhere."""
     if not isinstance(arg, Tensor):
         return arg
-    own = index[len(index) - arg.ndim :]
-    return arg[tuple(0 if guard_or_false(size == 1) else i for i, size in zip(own, arg.shape, strict=True))]
+    pairs = zip(index[len(index) - arg.ndim :], arg.shape, strict=True)
+    return arg[tuple(0 if guard_or_false(n == 1) and not guard_or_false(i.expr.data == 1) else i for i, n in pairs)]
 
 
 def elementwise(function: Callable[..., Any], args: Sequence[Any], always: bool = False) -> Any:

@@ -18,6 +18,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _ELSEWHERE = {
     **dict.fromkeys(("sum", "prod", "mean", "max", "min", "amax", "amin", "argmax", "argmin"), "Use ops.reduce"),
     **dict.fromkeys(("cumsum", "cumprod"), "Use ops.scan"),
+    **dict.fromkeys(("sort", "argsort", "topk"), "Use ops.sort or ops.topk"),
     **dict.fromkeys(("t", "transpose", "permute", "flatten", "unsqueeze"), "Use .T, .reshape or tk.compute"),
 }
 
@@ -67,6 +68,7 @@ class Traced:
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")

@@ -9,6 +9,7 @@ from torch import Tensor
 from toolkit._seam.tensors import leaves, tensors_in, with_tensors
 
 Sizes = Mapping[int, int]  # a size in the example -> the size that takes its place; equal sizes change together
+MX_CODES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # floats that are drawn and compared as bytes
 
 
 class Arguments(NamedTuple):
@@ -84,7 +85,7 @@ class ExampleInputs:
 
 def plain(call: Arguments, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Arguments:
     """Contiguous copies, so that the reference cannot share a fault that depends on the layout."""
-    tensors = [change(t) if t.is_floating_point() else t for t in call.tensors]
+    tensors = [change(t) if t.is_floating_point() and t.dtype not in MX_CODES else t for t in call.tensors]
     return call.with_tensors([t.detach().clone(memory_format=torch.contiguous_format) for t in tensors])
 
 
@@ -113,7 +114,7 @@ def _values(like: Tensor, shape: Sequence[int], generator: torch.Generator) -> T
     """Drawn from the range of `like`, so that they stay in the op's domain."""
     if like.is_complex():
         return torch.view_as_complex(_values(torch.view_as_real(like.resolve_conj()), [*shape, 2], generator))
-    if not like.is_floating_point():
+    if not like.is_floating_point() or like.dtype in MX_CODES:
         pool = like.flatten() if like.numel() else like.new_zeros(1)
         bits = pool.view(getattr(torch, f"int{8 * like.itemsize}"))  # unsigned types cannot be indexed
         count = torch.Size(shape).numel()

@@ -153,6 +153,8 @@ def gpu(
 
     def on_launch(kernel: Any, args: tuple[Any, ...]) -> None:
         config = kernel.configs[0]
+        if "sort_with_index" in autotuners.module_source(kernel):  # a program for each row takes minutes to emulate
+            config = max(kernel.configs, key=lambda each: each.kwargs["XBLOCK"])
         if worker is None or numerics.skew:
             if assemble:  # the emulator alone would pass PTX that the target lacks, or a kernel too large for it
                 autotuners.compile_config(kernel, config)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit._seam.tensors import leaves, map_tensors, with_tensors
-from toolkit.emulator.checking.examples import Arguments
+from toolkit.emulator.checking.examples import MX_CODES, Arguments
 from toolkit.emulator.checking.recipes import CaseRecipe
 from toolkit.errors import ToolkitError
 from toolkit.memory import storage_bytes
@@ -67,7 +67,8 @@ def flipped(tensor: Tensor) -> Tensor:
 
 def outputs_of(result: Any) -> list[Tensor]:
     """The tensors and numbers in what an op returned."""
-    return [torch.as_tensor(leaf) for leaf in leaves(result) if isinstance(leaf, (Tensor, int, float))]
+    tensors = [torch.as_tensor(leaf) for leaf in leaves(result) if isinstance(leaf, (Tensor, int, float))]
+    return [tensor.view(torch.uint8) if tensor.dtype in MX_CODES else tensor for tensor in tensors]
 
 
 class Invocation:

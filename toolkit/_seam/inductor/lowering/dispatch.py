@@ -82,12 +82,3 @@ def outside_any_trace() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
     ):
         yield
-
-
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy in place. Inductor makes one kernel of many copies, with what computes their sources."""
-    if len(targets) == 1 or any(each.requires_grad and torch.is_grad_enabled() for each in (*targets, *sources)):
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-    else:
-        torch._foreach_copy_(targets, sources)

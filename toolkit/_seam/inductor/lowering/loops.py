@@ -1,16 +1,20 @@
 """Building Inductor's loop IR. A `Box` is one of its tensors, and `ops` makes its scalar operations."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.graph import GraphLowering
+from torch._inductor.ops_handler import MockHandler
 from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
-from torch._inductor.utils import get_current_backend
+from torch._inductor.utils import get_current_backend, ir_dataclass
 from torch._inductor.virtualized import V, ops
+from torch._subclasses import FakeTensorMode
 
 from toolkit._seam.inductor.lowering import sizes
 
@@ -110,6 +114,55 @@ def scan(
     return None if boxes[0] is None else list(boxes)
 
 
+@ir_dataclass
+class _ScanWithEpilogue(ir.Scan):
+    """Its indices are those of the buffer that it stores, and it stores `epilogue(index, results)`."""
+
+    epilogue: Callable[..., Any]
+
+    def store_reduction(self, output_name: Any, indexer: Any, vars: Any, scan_vars: Any) -> Any:
+        index = self.reindex(vars, scan_vars)
+        results = ops.scan(self.dtypes, self.combine_fn, tuple(element(index) for element in self.inner_fns))
+        return ops.store(output_name or "unnamed", indexer(index), self.epilogue(index, results))
+
+
+def scan_with_epilogue(scanned: Box, like: Box, there: Any, back: Any, epilogue: Callable[..., Any]) -> Box | None:
+    """`like`, computed in the loop of the scan that made `scanned`. None unless that is one plain loop.
+
+    `there` takes an index of the scan to that of `like`, and `back` is its inverse.
+    """
+    scan: Any = getattr(scanned.data.data, "data", None)
+    if type(scan) is not ir.Scan:
+        return None
+    elements = tuple(lambda index, element=element: element(back(index)) for element in scan.inner_fns)
+    fields = {field.name: getattr(scan, field.name) for field in dataclasses.fields(scan)}
+    fields |= {"dtype": like.get_dtype(), "size": list(like.get_size()), "inner_fn": elements[0], "inner_fns": elements}
+    fields |= {"reindex": lambda outer, inner: there([*outer, *inner]), "epilogue": epilogue}
+    box = ir.TensorBox.create(_ScanWithEpilogue(**fields))
+    box.realize()
+    box.freeze_layout()
+    return box
+
+
+def dry_run(box: Box) -> list[sympy.Expr]:
+    """Run a tensor's element function without generating code. The result is the index that it got."""
+    index = list(ir.Loops._index(box.get_size()))
+    with V.set_ops_handler(MockHandler()), mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
+        box.make_loader()(index)
+    return index
+
+
+def sort(keys: Box, descending: bool) -> list[Box]:
+    """The values and indices of a stable sort of the last dimension. ATen sorts what Inductor cannot."""
+    return list(lowering.lowerings[torch.ops.aten.sort.stable](keys, stable=True, dim=-1, descending=descending))
+
+
+def matmul(left: Box, right: Box) -> Box:
+    """Of two matrices, or two batches. It is a library's, or under max-autotune the fastest template."""
+    op = torch.ops.aten.mm if len(left.get_size()) == 2 else torch.ops.aten.bmm
+    return lowering.lowerings[op.default](left, right)
+
+
 def scatter_add(total: Box, source: Sequence[Any], index: Callable[..., Any], element: Element) -> Box:
     """Add each element of a loop over `source` to `total`, atomically."""
     total.realize()
@@ -132,9 +185,15 @@ def loops_of(
 ) -> list[str]:
     """The text of each buffer that `lower` computes from contiguous inputs of these shapes and dtypes."""
     empty = torch.fx.Graph()
-    empty.output(())
+    node = empty.output(())
     graph = GraphLowering(torch.fx.GraphModule(torch.nn.Module(), empty))
-    with V.set_graph_handler(graph), config.patch(split_reductions=False):
+    graph.current_node = node
+    with (
+        V.set_graph_handler(graph),
+        V.set_fake_mode(FakeTensorMode()),
+        V.set_current_node(node),
+        config.patch(split_reductions=False),
+    ):
         for name, (shape, dtype) in inputs.items():
             layout = ir.FixedLayout(torch.device("cpu"), dtype, [sympy.Integer(size) for size in shape])
             graph.graph_inputs[name] = ir.TensorBox.create(ir.InputBuffer(name=name, layout=layout))
@@ -142,10 +201,12 @@ def loops_of(
             output.realize()
         for buffer in graph.buffers:
             buffer.decide_layout()
-        return [_text(buffer) for buffer in graph.buffers]
+        return [_text(buffer) for buffer in graph.buffers if not isinstance(buffer, ir.MultiOutput)]
 
 
 def _text(buffer: Any) -> str:
+    if isinstance(buffer, ir.ExternKernel):
+        return f"{buffer.get_name()}: {buffer.op_overload}({', '.join(each.get_name() for each in buffer.inputs)})\n"
     loop = buffer.data
     kind = f"{type(loop).__name__}({loop.reduction_type})" if isinstance(loop, ir.Reduction) else type(loop).__name__
     over = f" over {list(loop.get_reduction_size())}" if loop.get_reduction_size() else ""
