@@ -57,7 +57,7 @@ def test_casts_and_quantisers_are_exact(form):
     groups = blocks.double().unflatten(1, (2, 32))
     scales = codes(groups.abs().amax(2).log2().floor() - 2, groups.isfinite().all(2))
     expected = [
-        x.to(E8M0),
+        codes((x.double().abs() * 4 / 3).log2().floor(), x.abs() < 1.5 * 2**127),
         codes(logs.floor(), x.isfinite()),
         codes(logs.ceil(), x.isfinite()),
         e2m1_bytes(x).view(PAIR),

@@ -13,7 +13,7 @@ from toolkit.lowering.values import FUNCTIONS as F
 from toolkit.lowering.values import Value, as_value, convert, node
 
 # What is added to a float32's bits before its mantissa is dropped, and the bits up to which the result is 2**-127.
-_TO_E8M0 = {"nearest": (1 << 22, 1 << 22), "up": ((1 << 23) - 1, 1 << 22), "down": (0, 0)}
+_TO_E8M0 = {"nearest": (1 << 22, (3 << 21) - 1), "up": ((1 << 23) - 1, 1 << 22), "down": (0, 0)}
 
 
 def rounded_cast(x: Value, dtype: torch.dtype, rounding: str) -> Value:
