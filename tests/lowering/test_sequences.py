@@ -88,5 +88,6 @@ def test_rope_and_its_gradient_are_one_launch_each_with_wide_accesses():
 def test_a_sort_fuses_with_its_neighbours():
     compilation = tk.inspect(lambda x: ranked(x.sin(), 1)[0].cos(), meta(999, 64), target="h100")
     assert len(compilation.kernels) == 1 and not compilation.extern_calls
+    tk.check(topk_router, torch.randn(3, 8), vary=(), forms="gpu", target="h100").assert_ok()
     assert "cannot take 5 of 4" in refusal(lambda: topk_router(torch.ones(4), 5))
     assert "sort" in repr(topk_router.loop_ir(torch.ones(3, 8))).lower()
