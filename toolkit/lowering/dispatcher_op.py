@@ -10,14 +10,15 @@ import torch
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor.lowering import cache_keys, dispatch, loops, schemas, sizes
 from toolkit._seam.inductor.lowering.short_errors import LoweringError, TraceError
-from toolkit.lowering import batching, derivative, eager, emit, nodes, ptxas, tracing
+from toolkit.lowering import batching, derivative, dtypes, eager, emit, nodes, ptxas, tracing
 from toolkit.lowering.errors import DefinitionError, Line, raising_as
 from toolkit.lowering.fingerprint import fingerprint
 from toolkit.lowering.ir import Array, Program
 from toolkit.lowering.signature import Parameter, TensorType, schema, types_of
 from toolkit.lowering.values import as_tuple
 
-_LIBRARY = torch.library.Library("toolkit", "FRAGMENT")  # kept for good: a compiled graph may name any of its ops
+LIBRARY = torch.library.Library("toolkit", "FRAGMENT")  # kept for good: a compiled graph may name any of its ops
+IMPURE_SUFFIX = "_impure"  # of the op that draws a seed for another, or writes its results in place
 # backward(args, the outputs' gradients, which arguments need one) -> a gradient or None for each argument
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
 
@@ -45,18 +46,18 @@ class DispatcherOp:
         self._traced = functools.lru_cache(64)(lambda key: self.recipe.trace(key[0]))
         name, untraced = recipe.symbol, torch.compiler.disable
         fake, jvp = (raising_as(TraceError, each, frames.dynamo_is_tracing) for each in (self._fake, self._jvp))
-        _LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.define(name + schema(recipe.parameters, recipe.outputs), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.toolkit, name).default
-        _LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, fake, lib=_LIBRARY)
-        torch.library.register_vmap(self.overload, untraced(self._vmap), lib=_LIBRARY)
+        LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, fake, lib=LIBRARY)
+        torch.library.register_vmap(self.overload, untraced(self._vmap), lib=LIBRARY)
         autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, jvp)
-        _LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
+        LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
         loops.register(self.overload, raising_as(LoweringError, self._lower))
         if torch.distributed.is_available():
             from torch.distributed.tensor import DTensor
 
-            torch.library.register_torch_dispatch(self.overload, DTensor, self._distributed, lib=_LIBRARY)
+            torch.library.register_torch_dispatch(self.overload, DTensor, self._distributed, lib=LIBRARY)
 
     def renew(self, recipe: Recipe) -> None:
         """Take a new definition with the same symbol. For some arguments it may read a file that has changed."""
@@ -65,7 +66,7 @@ class DispatcherOp:
             if symbol.startswith(recipe.symbol):
                 op._traced.cache_clear()
 
-    def _complete(self, args: Sequence[Any]) -> list[Any]:
+    def complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher drops trailing arguments that equal their defaults."""
         return [*args, *(parameter.default for parameter in self.recipe.parameters[len(args) :])]
 
@@ -102,23 +103,23 @@ class DispatcherOp:
         return program, [tensors[0].new_empty(out.shape, dtype=out.dtypes[0]) for out in program.outputs]
 
     def _eager(self, *args: Any) -> Any:
-        program, outputs = self._prepare(complete := self._complete(args))
+        program, outputs = self._prepare(complete := self.complete(args))
         ptxas.check(program, outputs[0].device)
         for output, result in zip(outputs, eager.run(program, complete, outputs[0].device), strict=True):
-            output.copy_(result)
+            output.view(dtypes.stored(output.dtype)).copy_(result)
         return self._pack(outputs)
 
     def _distributed(self, subclass: type, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from toolkit.lowering import sharding
 
         frames.note_use(self.recipe.name, self.recipe.symbol)
-        complete = self._complete(args)
+        complete = self.complete(args)
         return self._pack(sharding.run(self.program_for(complete), self.recipe.is_pointwise, self, complete))
 
     def _fake(self, *args: Any) -> Any:
         cache_keys.extend(_fingerprints)
         frames.note_use(self.recipe.name, self.recipe.symbol)
-        program, outputs = self._prepare(self._complete(args))
+        program, outputs = self._prepare(self.complete(args))
         ptxas.check(program, None)  # the lowering checks it for the GPU, as an error there is no graph break
         return self._pack(outputs)
 
@@ -126,7 +127,7 @@ class DispatcherOp:
         if (node := loops.current_node()) is not None:
             nodes.quote_text(node)
             nodes.add_outermost_frame(node, self.recipe.name, self.recipe.line)
-        complete = self._complete(args)
+        complete = self.complete(args)
         described = [loops.describe(arg) for arg in complete]
         types = [TensorType(*d[:2]) if d else sizes.from_sympy(arg) for arg, d in zip(complete, described, strict=True)]
         program, device = self._program(types, {each[2] for each in described if each})
@@ -142,22 +143,31 @@ class DispatcherOp:
 
     def _save(self, ctx: Any, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
-        ctx.save_for_backward(*tensors)
+        # A recurrence's gradient needs its result, and computing that again would be a second pass.
+        may_scan = any(ctx.needs_input_grad) and not self.recipe.is_pointwise and self.recipe.backward is None
+        kept = derivative.scanned_outputs(self.program_for(self.complete(args))) if may_scan else {}
+        ctx.save_for_backward(*tensors, *(output if k in kept else None for k, output in enumerate(outputs)))
         ctx.save_for_forward(*tensors)
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.output_types = types_of(outputs)
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(output for output in outputs if output.dtype in dtypes.CODES))
 
-    def _saved(self, ctx: Any) -> list[Any]:
-        return self._complete([s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)])
+    def _arguments(self, ctx: Any, saved: Sequence[Any]) -> list[Any]:
+        return self.complete([s if t is None else t for t, s in zip(saved, ctx.scalars, strict=False)])
 
     def _backward(self, ctx: Any, grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
-        complete = self._saved(ctx)
+        saved = ctx.saved_tensors  # under a checkpoint they can be unpacked only once
+        complete = self._arguments(ctx, saved)
         if all(grad is None for grad in grads):
             return [None] * len(needed)
         if self.recipe.backward is not None:
             return self.recipe.backward(complete, grads, needed)[: len(needed)]
-        return [self.gradient(k, len(grads))(*grads, *complete)[0] if need else None for k, need in enumerate(needed)]
+        if self.recipe.is_pointwise or not derivative.shares_work(self.program_for(complete)):
+            return [self.gradient(k, len(grads))(*grads, *complete)[0] if n else None for k, n in enumerate(needed)]
+        wanted = "".join(str(int(need)) for need in needed)
+        found = iter(self.gradients(len(grads))(*grads, *complete, wanted, *saved[-len(grads) :]))
+        return [next(found) if need else None for need in needed]
 
     def _jvp(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         """A gradient is linear in the outputs' gradients, so its own gradient for those is the forward derivative."""
@@ -166,7 +176,7 @@ class DispatcherOp:
                 f"{self.recipe.name} has a backward of its own, which says nothing of forward-mode derivatives. "
                 "Use reverse mode, or leave the backward to be derived."
             )
-        complete, outputs, results = self._saved(ctx), ctx.output_types, []
+        complete, outputs, results = self._arguments(ctx, ctx.saved_tensors), ctx.output_types, []
         like = next(arg for arg in complete if isinstance(arg, torch.Tensor))
         for j, (shape, dtype) in enumerate(outputs):
             grads: list[Any] = [None] * len(outputs)
@@ -174,33 +184,56 @@ class DispatcherOp:
             terms = [
                 self.gradient(k, len(outputs)).gradient(j, 1)(tangent, *grads, *complete)[0]
                 for k, tangent in enumerate(tangents)
-                if tangent is not None and dtype.is_floating_point
+                if tangent is not None and dtypes.stored(dtype).is_floating_point
             ]
             results.append(functools.reduce(torch.add, terms) if terms else None)
         return results
 
     def gradient(self, position: int, outputs: int) -> "DispatcherOp":
         """The op from the outputs' gradients and this op's arguments to the gradient of one of them."""
-        parent, wanted = self.recipe, self.recipe.parameters[position].name
-        name = f"the gradient of {parent.name} for {wanted}"
+        parent = self.recipe
+        name = f"the gradient of {parent.name} for {parent.parameters[position].name}"
 
         def trace(types: Sequence[Any]) -> Program:
-            forward = self.recipe.trace(types[outputs:])
-            grads = [t and Array("input", t.shape, (t.dtype,), label="a gradient") for t in types[:outputs]]
-            source = forward.inputs[position]
-            assert source is not None, "only a tensor that was passed has a gradient"
-            result = tracing.run(name, lambda: derivative.gradient(forward, grads, source))
-            return Program(name, (*grads, *forward.inputs), (result,), outputs + position)
+            return replace(self._derived(name, types, outputs, [position]), layout_of=outputs + position)
 
-        taken = {parameter.name for parameter in parent.parameters}
-        names = [f"grad{k}" for k in range(len(taken) + outputs) if f"grad{k}" not in taken][:outputs]
-        parameters = (*(Parameter(each, "Tensor?") for each in names), *parent.parameters)
-        suffix = f"grad{position}" if parent.outputs else f"grad{position}of{outputs}"
-        symbol = f"{parent.symbol}_{suffix}"
+        parameters = (*self._more("grad", outputs), *parent.parameters)
+        symbol = f"{parent.symbol}_grad{position}" + ("" if parent.outputs else f"of{outputs}")
         return op_for(Recipe(name, symbol, parameters, 1, trace, None, parent.is_pointwise, parent.line))
 
+    def gradients(self, outputs: int) -> "DispatcherOp":
+        """As `gradient`, for each argument that has a 1 in a further one. This op's outputs may follow that."""
+        parent, name = self.recipe, f"the gradients of {self.recipe.name}"
+
+        def trace(types: Sequence[Any]) -> Program:
+            return self._derived(name, types, outputs, [k for k, flag in enumerate(types[-outputs - 1]) if flag == "1"])
+
+        more = (*self._more("wanted", 1, "str"), *self._more("result", outputs))
+        parameters = (*self._more("grad", outputs), *parent.parameters, *more)
+        symbol = f"{parent.symbol}_grads" + ("" if parent.outputs else f"of{outputs}")
+        return op_for(Recipe(name, symbol, parameters, None, trace, None, False, parent.line))
+
+    def _more(self, stem: str, count: int, kind: str = "Tensor?") -> list[Parameter]:
+        """Parameters with names that this op's do not have."""
+        taken = {parameter.name for parameter in self.recipe.parameters}
+        return [Parameter(f"{stem}{k}", kind) for k in range(len(taken) + count) if f"{stem}{k}" not in taken][:count]
+
+    def _derived(self, name: str, types: Sequence[Any], outputs: int, positions: Sequence[int]) -> Program:
+        def as_input(t: Any, label: str) -> Array | None:
+            return Array("input", t.shape, (t.dtype,), label=label) if isinstance(t, TensorType) else None
+
+        end = outputs + len(self.recipe.parameters)
+        forward = self.recipe.trace(types[outputs:end])
+        grads, rest = (
+            [as_input(t, "a gradient") for t in types[:outputs]],
+            [as_input(t, "a result") for t in types[end:]],
+        )
+        wanted = [source for k in positions if (source := forward.inputs[k]) is not None]
+        found = tracing.run(name, lambda: derivative.gradients(forward, grads, wanted, rest[1:]))
+        return Program(name, (*grads, *forward.inputs, *rest), found)
+
     def _vmap(self, info: Any, dims: Sequence[int | None], *args: Any) -> Any:
-        moved = self._complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])
+        moved = self.complete([a if dim is None else a.movedim(dim, 0) for a, dim in zip(args, dims, strict=True)])
         flags = [dim is not None for dim in dims] + [False] * (len(moved) - len(args))
         outputs = self._batched(flags)(*moved)
         return self._pack(outputs), self._pack([0] * len(outputs))
@@ -245,7 +278,7 @@ def _fingerprints(graph: cache_keys.KeyedGraph) -> list[str] | None:
     found = []
     for node in graph.calls:
         namespace, _, name = schemas.op_name(node.target).partition(".")
-        if namespace != "toolkit" or (op := _OPS.get(name)) is None:
+        if namespace != "toolkit" or (op := _OPS.get(name.removesuffix(IMPURE_SUFFIX))) is None:
             continue
         key = "example_value" if graph.is_from_dynamo else "val"
         if any(key not in each.meta for each in node.all_input_nodes):

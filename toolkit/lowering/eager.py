@@ -10,9 +10,11 @@ from weakref import WeakKeyDictionary
 import torch
 
 from toolkit.lowering import dtypes, ir
+from toolkit.lowering.contractions import Matmul, as_matmul
 from toolkit.lowering.errors import BoundsError, DefinitionError, Line, placed
 from toolkit.lowering.ir import Array, Expr, Program
 from toolkit.lowering.loops import doubling_steps
+from toolkit.lowering.randomness import philox
 from toolkit.memory import BITS
 
 # A reduction is evaluated in slices of about this many elements, so that a matmul's worth of products is never held.
@@ -36,11 +38,15 @@ def run(program: Program, args: Sequence[Any], device: torch.device) -> list[tor
     last_reader = {load.data.array: array for array in order for load in ir.loads(array)}
     for array in order:
         evaluator.results[array] = (
-            [args[program.inputs.index(array)]] if array.kind == "input" else evaluator.array(array)
+            [_as_stored(args[program.inputs.index(array)])] if array.kind == "input" else evaluator.array(array)
         )
         for source in [each for each, reader in last_reader.items() if reader is array and each not in program.outputs]:
             del evaluator.results[source]
     return [evaluator.results[output][0] for output in program.outputs]
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype in dtypes.CODES else tensor
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,6 +65,13 @@ class _Evaluator:
         ranges = {axis: range(axis.data) for axis in array.axes}
         if array.kind == "map":
             return self.evaluate(array.exprs, ranges)
+        if array.kind == "reshape":
+            return [self.evaluate(array.exprs, ranges)[0].reshape(array.shape)]
+        if array.kind == "sort":
+            [key] = self.evaluate(array.exprs, ranges)
+            return list(key.sort(stable=True, descending=array.data))
+        if (matmul := as_matmul(array)) is not None:
+            return [self.matmul(array, matmul)]
         if array.kind == "reduce":
             return [self.reduce(array, ranges)]
         if array.kind == "scatter":
@@ -72,6 +85,15 @@ class _Evaluator:
                 del self.results[part]
             done = step
         return [self.results.pop(part)[0] for part in done]
+
+    def matmul(self, array: Array, matmul: Matmul) -> torch.Tensor:
+        left, right = (
+            self.results[read.data.array][read.data.part].to(read.dtype).permute(order).reshape(shape)
+            for read, order, shape in matmul.operands()
+        )
+        shape, order = matmul.result(array)
+        with torch.autocast(self.device.type, enabled=False):
+            return (left @ right).view(shape).permute(order)
 
     def reduce(self, array: Array, ranges: Ranges) -> torch.Tensor:
         kept = len(array.shape)
@@ -97,7 +119,7 @@ class _Evaluator:
     def evaluate(self, roots: Sequence[Expr], ranges: Ranges) -> list[torch.Tensor]:
         shape = tuple(map(len, ranges.values()))
         if 0 in shape:
-            return [torch.zeros(shape, dtype=root.dtype, device=self.device) for root in roots]
+            return [torch.zeros(shape, dtype=dtypes.stored(root.dtype), device=self.device) for root in roots]
         order = ir.walk(roots)
         values: dict[Expr, Any] = {}
         uses = Counter([*roots, *(arg for expr in order for arg in expr.args)])
@@ -121,7 +143,7 @@ class _Evaluator:
             case "cast":
                 return args[0].to(expr.dtype if expr.data else dtypes.wide(expr.dtype))
             case "bitcast":
-                return args[0].to(expr.args[0].dtype).view(expr.dtype)
+                return args[0].to(dtypes.stored(expr.args[0].dtype)).view(dtypes.stored(expr.dtype))
             case "divisor":
                 if self.any(args[0] & (args[1] == 0)):
                     advice = "An integer is divided by zero. Guard the division with ops.masked."
@@ -133,6 +155,8 @@ class _Evaluator:
                 return args[1]
             case "asm":
                 return expr.data.run(self.name, args)
+            case "philox":
+                return philox(*args)[expr.data]
             case "item":
                 return args[0][expr.data]
             case "custom":

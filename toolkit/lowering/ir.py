@@ -74,6 +74,7 @@ class Expr:
     check    mask, condition         (the message, the user's line); it is the condition
     asm      *operands               a `BoundAsm`; the value is a tuple
     item     asm                     which output
+    philox   seed, counter           which of the four random words
     where    condition, a, b         "floor_divide" or "remainder", if it ends that integer operation
     custom   value, *inputs          the rule that replaces the derivative of value
     ======== ======================= ==========================================================
@@ -95,20 +96,22 @@ class Expr:
 
 @dataclass(eq=False, repr=False)
 class Array:
-    """A tensor, or for a scan several of one shape. Its expressions depend on no axis but its own.
+    """A tensor, or for a scan or a sort several of one shape. Its expressions depend on no axis but its own.
 
     ======= ===================== ====================== ===========================
     kind    axes                  exprs                  data
     ======= ===================== ====================== ===========================
     input
-    map     one a dimension       the element
+    map     one a dimension       the element            "scan", if it shows a scan
+    reshape the source's          the source's element
     reduce  kept, then reduced    the element            "sum", "max" and so on
     scan    the last is scanned   an element a part      a `Combiner`
+    sort    the last is sorted    the key                whether it descends
     scatter the source's          mask, value, *indices  the user's line
     ======= ===================== ====================== ===========================
     """
 
-    kind: Literal["input", "map", "reduce", "scan", "scatter"]
+    kind: Literal["input", "map", "reshape", "reduce", "scan", "sort", "scatter"]
     shape: Shape
     dtypes: tuple[torch.dtype, ...]
     axes: tuple[Expr, ...] = ()
@@ -143,6 +146,7 @@ class Program:
     inputs: tuple[Array | None, ...]
     outputs: tuple[Array, ...]  # each is a map
     layout_of: int | None = None  # the input whose memory layout the outputs follow; otherwise they are contiguous
+    is_random: bool = False
 
     @cached_property
     def assembly(self) -> list[Expr]:

@@ -18,7 +18,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _ELSEWHERE = {
     **dict.fromkeys(("sum", "prod", "mean", "max", "min", "amax", "amin", "argmax", "argmin"), "Use ops.reduce"),
     **dict.fromkeys(("cumsum", "cumprod"), "Use ops.scan"),
-    **dict.fromkeys(("T", "t", "transpose", "permute", "reshape", "flatten", "unsqueeze"), "Use tk.compute"),
+    **dict.fromkeys(("sort", "argsort", "topk"), "Use ops.sort or ops.topk"),
+    **dict.fromkeys(("t", "transpose", "permute", "flatten", "unsqueeze"), "Use .T, .reshape or tk.compute"),
 }
 
 
@@ -42,8 +43,8 @@ def _is_in_place(name: str) -> bool:
 
 def _in_place_error(what: str) -> DefinitionError:
     return DefinitionError(
-        f"{what} writes in place, and an op cannot: its results are new tensors. Return the new value, and if an "
-        "argument must change, copy the result into it outside the op, as in `p.copy_(op(p, g))`."
+        f"{what} writes in place, and a definition cannot. Return the new value, and if an argument must change, "
+        "name it in mutates=, as in `@tk.pointwise(mutates='p')`."
     )
 
 
@@ -52,6 +53,7 @@ class Traced:
 
     dtype: torch.dtype
     parameter: str | None = None  # the parameter of a definition that this is the argument for
+    note = ""  # how a tensor came about, for the error if one element was meant
     __array_ufunc__ = None  # so that numpy's scalars defer to the reflected operators
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -66,6 +68,7 @@ class Traced:
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
@@ -168,6 +171,8 @@ def node(op: str, args: Sequence[Value], dtype: torch.dtype, data: Any = None, s
 
 def constant(number: Any, dtype: torch.dtype, strength: Strength = Strength.NUMBER) -> Value:
     """A Python or symbolic number as a value of `dtype`."""
+    if dtype in dtypes.CODES:
+        raise DefinitionError(f"No number stands for a {dtypes.name(dtype)}. Work on its bits, with ops.bitcast.")
     is_plain = isinstance(number, (bool, int, float))
     return Value(Expr("const", (), dtype, dtypes.convert(number, dtype) if is_plain else number, strength))
 
@@ -183,7 +188,7 @@ def as_value(x: Any) -> Value:
         return x if x.parameter is None else x.alias()
     if isinstance(x, Traced):
         if x.shape:
-            raise DefinitionError(f"One element is needed here, not a tensor of {x.ndim} dimensions. Index it.")
+            raise DefinitionError(f"One element is needed here, not a tensor of {x.ndim} dimensions. Index it.{x.note}")
         return x[()]  # type: ignore[index]
     if isinstance(x, np.generic):
         x = x.item()
@@ -221,7 +226,10 @@ def map_results(change: Callable[[Any], Any], result: Any) -> Any:
 
 def convert(value: Value, dtype: torch.dtype, rounds: bool = False) -> Value:
     """`value` as `dtype`. A narrow float keeps the precision of float32 unless `rounds`."""
-    rounds = rounds and dtypes.wide(dtype) != dtype
+    if value.dtype != dtype and (value.dtype in dtypes.CODES or dtype in dtypes.CODES):
+        how = "ops.pack_e2m1 or ops.unpack_e2m1" if dtypes.E2M1_PAIR in (value.dtype, dtype) else "ops.cast"
+        raise DefinitionError(f"To get {dtypes.name(dtype)} from {dtypes.name(value.dtype)}, use {how}.")
+    rounds = rounds and dtype not in dtypes.CODES and dtypes.wide(dtype) != dtype
     number = number_of(value)
     if number is not None and dtypes.category(dtype) >= dtypes.category(value.dtype):
         return constant(_rounded(number, dtype) if rounds else number, dtype, value.expr.strength)
