@@ -34,6 +34,7 @@ SECTIONS = (
     "estimates",
     "efficiencies",
     "lowerings",
+    "language",
     "throughput",
     "strategies",
     "inspection",

@@ -1,5 +1,6 @@
 """A function or module under a plan: what `tk.substitute`, `tuning.apply` and their kin return."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -146,7 +147,8 @@ class CompiledFunction:
         return self.fn(*args, **kwargs)
 
     def _call_compiled(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._compiled(*args, **kwargs)
+        with self.plan.substitutions.active() if self.plan.substitutions else contextlib.nullcontext():
+            result = self._compiled(*args, **kwargs)
         if self._counter:
             self._counter.after_call()
         self._passes.warn()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -22,6 +23,9 @@ class Substitutions(Protocol):
     @property
     def keys(self) -> list[Any]:
         """The patterns as the user gave them, in the order of the report."""
+
+    def active(self) -> AbstractContextManager[Any]:
+        """The context in which Dynamo traces: module classes are swapped there, before it inlines them."""
 
     def rewrite(self, graph: Graph) -> Counter[Hashable]:
         """Swap in place, and count the places."""
