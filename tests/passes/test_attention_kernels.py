@@ -44,6 +44,7 @@ CASES = {
         *qkv(256, 256, 2, 1),
         padding(256, 40, 256) & torch.ones(256, 256).tril().bool(),
     ),
+    "a bias of -inf": lambda: (*qkv(5, 300), torch.where(with_gaps()[:, :1, :5], 0, -math.inf).to(HALF)),
     "padding as a bias": lambda: (*qkv(20, 200, features=24), lowest(padding(200, 70, 199).flip(-1))),
 }
 
@@ -56,9 +57,10 @@ def test_values_and_gradients_under_a_mask(case):
     assert_accurate(got, lambda *args: attend(*args, scale=0.3, enable_gqa=True), args)
 
 
+@pytest.mark.parametrize("keys", [70, 200])
 @pytest.mark.usefixtures("emulated_launches")
-def test_a_learned_bias_gets_its_gradient():
-    args = *qkv(49, 70), randn(2, 49, 70, dtype=HALF)
+def test_a_learned_bias_gets_its_gradient_also_where_blocks_are_skipped(keys):
+    args = *qkv(49, keys), (randn(2, 49, keys, dtype=HALF) + lowest(torch.arange(keys) < 100)).detach().requires_grad_()
     got = results(lambda *args: masked_attention(*args, HALF), args)
     assert_accurate(got, lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v, args)
 
@@ -111,6 +113,14 @@ def test_masked_and_written_out_attention_are_replaced_under_dynamic_shapes():
 
     matches = check_emulated(["block_attention"], several, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
     assert matches == {"block_attention": 3}
+
+
+def test_a_bias_is_not_repeated_for_an_expanded_condition():
+    def biased(q, k, v, seen, bias):
+        return attend(q, k, v, torch.where(seen.expand(2, 1, -1, -1), bias, torch.finfo(HALF).min))
+
+    args = *qkv(20, 20, grad=False), torch.rand(20, 20).tril(-1) > 0.3, randn(1, 2, 20, 20, dtype=HALF, grad=False)
+    assert check_emulated(["block_attention"], biased, *args) == {"block_attention": 1}
 
 
 @pytest.mark.parametrize("kind", [None, torch.bool, HALF], ids=str)

@@ -112,3 +112,13 @@ def test_a_gpu_runs_the_attention_backend_that_is_named():
     first, second = (call.name for call in tk.inspect(fast, q, mask, target="h100").extern_calls)
     assert fast.matches == {"flash_attention": 1} and "flash" in first and "flash" not in second
     check(list(passes.ALTERNATIVES), attend, q.double().normal_(), torch.ones_like(mask), matches=0)  # on the CPU
+
+
+def test_a_large_table_sums_repeated_indices_in_float32():
+    lookup = lambda ids, table: F.embedding(ids, table, padding_idx=-2).sin()
+    ids, table = torch.tensor([[7, 0, 7, 38], [39, 7, 38, 7]]), randn(40, 6, dtype=torch.bfloat16)
+    assert check_emulated(["large_embedding_gradient"], lookup, ids, table, dynamic=True) == {
+        "large_embedding_gradient": 1
+    }
+    others = lambda ids, table: (F.embedding(ids, table.float()), F.embedding(ids.repeat(3, 1), table))
+    check("large_embedding_gradient", others, ids, table, matches=0)

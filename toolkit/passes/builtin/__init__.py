@@ -13,6 +13,7 @@ from toolkit.passes.builtin.fold_batch_norm import fold_batch_norm
 from toolkit.passes.builtin.fused_attention import fused_attention
 from toolkit.passes.builtin.fused_depthwise import fused_depthwise
 from toolkit.passes.builtin.grouped_heads import grouped_heads
+from toolkit.passes.builtin.large_embedding_gradient import large_embedding_gradient
 from toolkit.passes.builtin.max_pool_gradient import max_pool_gradient
 from toolkit.passes.builtin.merge_projections import merge_projections
 from toolkit.passes.builtin.pad_matmuls import pad_matmuls
@@ -36,6 +37,7 @@ BUILT_IN: dict[str, Pass] = {
         fold_batch_norm,
         pad_stem,
         embedding_gradient,
+        large_embedding_gradient,
         max_pool_gradient,
         few_rows,
         depthwise_convolution,

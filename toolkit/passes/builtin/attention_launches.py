@@ -45,8 +45,9 @@ def attention_in_blocks(
         mask = mask[(None,) * (4 - mask.ndim)]
     if mask is not None and mask.is_floating_point():
         bias = F.pad(mask.expand(-1, -1, -1, keys), (0, -keys % _STEP), value=-math.inf).contiguous()
-        # A learned bias gets its gradient block by block, and one that differs by head is seldom a mask.
-        is_mask = not bias.requires_grad and bias.size(1) == 1
+        # The search for hidden blocks must be cheap beside the attention, and have some to find.
+        is_mask = 1 in bias.shape[:2] and not statically_known_true(keys <= 2 * _STEP)
+        mask = mask.detach()
         mask = ~(mask.float() - mask.amax(-1, keepdim=True) <= masks.HIDDEN) if is_mask else None
     elif mask is None and (is_causal or not statically_known_true(keys % _STEP == 0)):
         rows, columns = (torch.arange(size, device=query.device) for size in (queries, keys))
@@ -138,7 +139,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         out, log_sums, *inputs = ctx.saved_tensors
-        (query, key, _, bias), by_bias = inputs[:4], None
+        (query, key, _, bias, mask), by_bias = inputs[:5], None
         shared = {**_strided(g=gradient.contiguous().transpose(1, 2)), "log_sums": log_sums}
         outputs = {"by_query": _by_row(query, query.size(2)), "means": torch.empty_like(log_sums)}
         if ctx.needs_input_grad[3]:
@@ -147,7 +148,10 @@ class _InBlocks(torch.autograd.Function):
             "query_gradient", (*inputs,), ctx.how, outputs, out=out, by_score=None, **shared
         )
         if by_score:
-            by_bias = (by_score[0].float().sum_to_size(bias.shape) / (1 - ctx.how.dropout)).to(bias.dtype)
+            # Nothing has been written in a block that was skipped.
+            terms, extra = by_score[0], bias.size(3) - key.size(2)
+            terms = terms if mask is None else torch.where(F.pad(mask, (0, extra)), terms, 0)
+            by_bias = (terms.float().sum_to_size(bias.shape) / (1 - ctx.how.dropout)).to(bias.dtype)
         outputs = {name: _by_row(query, key.size(2)) for name in ("by_key", "by_value")}
         pair = _launch("key_gradient", (*inputs,), ctx.how, outputs, means=means, **shared)
         if query.size(1) != key.size(1):

@@ -1,5 +1,6 @@
 """Attention in Triton, for PyTorch's fused kernels do more work than is needed under a mask, a bias or dropout."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.overrides import wrap_torch_function
 
+from toolkit.passes.builtin import masks
 from toolkit.passes.builtin.attention_calls import has_few_queries, kernels_take, mask_of, without_repeated_heads
-from toolkit.passes.builtin.attention_masks import attention_with_dense_mask, bias_behind
+from toolkit.passes.builtin.attention_masks import bias_behind
 from toolkit.passes.builtin.fused_attention import PRODUCTS, attention, written_attention
 from toolkit.passes.definition import graph_pass
-from toolkit.passes.editing import modes_at, replace
-from toolkit.passes.reading import calls, number, value
+from toolkit.passes.editing import insert, modes_at, replace
+from toolkit.passes.reading import arguments, calls, is_undisturbed, number, value
 
 _WIDEST = 128
 
@@ -37,9 +39,24 @@ def _replace_fused(node: Node, call: SimpleNamespace) -> bool:
     # Only autocast rounds a wider bias.
     if mask is not None and value(mask).dtype not in (torch.bool, dtype) and not _has_autocast(node):
         return False
-    tensors = call.query, *without_repeated_heads(call, node), mask and (bias_behind(mask, node) or mask)
+    tensors = call.query, *without_repeated_heads(call, node), mask and _smallest_form(mask, node)
     replace(node, masked_attention, *tensors, dtype, dropout_p=dropout, is_causal=is_causal, scale=scale)
     return True
+
+
+def _smallest_form(mask: Node, at: Node) -> Node:
+    """`where(condition, bias, hidden)` repeats the bias along each axis that the condition was expanded on."""
+    if bias := bias_behind(mask, at):
+        return bias
+    where = arguments(mask, "where")
+    if where is None or not hasattr(where, "other") or not is_undisturbed([mask, at]):
+        return mask
+    is_expanded = any(isinstance(stride, int) and stride == 0 for stride in value(where.condition).stride())
+    return insert(at, _unexpanded_where, where.condition, where.input, where.other) if is_expanded else mask
+
+
+def _unexpanded_where(condition: Tensor, *choices: Any) -> Tensor:
+    return torch.where(masks.without_repeats(condition), *choices)
 
 
 def _has_autocast(node: Node) -> bool:
@@ -78,6 +95,8 @@ def masked_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dtype: torch.dtype, **options: Any
 ) -> Tensor:
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if mask is None or mask.dtype == torch.bool:
-        return attend_in_blocks(query, key, value, mask, **options)
-    return attention_with_dense_mask(query, key, value, mask.to(dtype), attend=attend_in_blocks, **options)
+    if mask is not None and mask.is_floating_point():
+        mask = (mask if mask.requires_grad else masks.without_repeats(mask)).to(dtype)
+        query, mask, is_empty = masks.settle_hidden_rows(query, mask, masks.rounding_limit(dtype), if_empty=0.0)
+        mask = torch.where(is_empty, -math.inf, mask)
+    return attend_in_blocks(query, key, value, mask, **options)
