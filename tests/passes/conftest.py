@@ -20,7 +20,7 @@ def kernels_are_understood():
     """If torch cannot tell which arguments a kernel writes, it only logs that, and takes all for written."""
 
     def fail(record):
-        assert record.levelno < logging.WARNING, record.exc_info
+        assert record.levelno < logging.WARNING, str(record.exc_info and record.exc_info[1])[-250:]
 
     log = logging.getLogger("torch._dynamo")
     log.addFilter(fail)

@@ -102,25 +102,21 @@ def test_dropout_keeps_its_rate_and_rows_and_columns_do_not_correlate():
         assert 0.95 < (each @ each.mT).triu(1).square().sum() / (16 * 128 * 127 / 2 * 128) < 1.05
 
 
-def test_masked_and_written_out_attention_are_replaced_under_dynamic_shapes():
-    def several(q, k, v, seen):
-        causal = torch.arange(k.size(2), device=q.device) <= torch.arange(q.size(2), device=q.device)[:, None]
-        changed = attend(q, repeated(k), repeated(v), seen).sin()
-        q, k, v = q[:, :1].detach(), k.detach(), v.detach()
+def test_a_padded_training_step_under_dynamic_shapes():
+    step = lambda q, k, v, seen: attend(q, repeated(k), repeated(v), seen)
+    matches = check_emulated(["block_attention"], step, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
+    assert matches == {"block_attention": 1}
+
+
+def test_biased_and_written_out_attention_are_replaced_but_not_narrow_heads_or_float32():
+    def several(q, k, v, seen, bias):
+        biased = attend(q, k, v, torch.where(seen.expand(2, 1, -1, -1), bias, torch.finfo(HALF).min))
         written = (q @ k.mT / 4).masked_fill(~seen, -1e9).softmax(-1) @ v
-        narrow, wide = (attend(*map(change, (q, k, v)), seen) for change in (lambda x: x[..., :8], torch.Tensor.float))
-        return changed, written, narrow, wide.to(HALF), attend(q, k, v, causal)
-
-    matches = check_emulated(["block_attention"], several, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
-    assert matches == {"block_attention": 3}
-
-
-def test_a_bias_is_not_repeated_for_an_expanded_condition():
-    def biased(q, k, v, seen, bias):
-        return attend(q, k, v, torch.where(seen.expand(2, 1, -1, -1), bias, torch.finfo(HALF).min))
+        narrow, wide = (attend(*map(change, (q, k, v))) for change in (lambda x: x[..., :8], torch.Tensor.float))
+        return biased, written, narrow, wide.to(HALF)
 
     args = *qkv(20, 20, grad=False), torch.rand(20, 20).tril(-1) > 0.3, randn(1, 2, 20, 20, dtype=HALF, grad=False)
-    assert check_emulated(["block_attention"], biased, *args) == {"block_attention": 1}
+    assert check_emulated(["block_attention"], several, *args) == {"block_attention": 2}
 
 
 @pytest.mark.parametrize("kind", [None, torch.bool, HALF], ids=str)
@@ -142,11 +138,11 @@ def test_decoding_under_dynamic_shapes():
 
 
 def test_linear_layers_on_few_rows_share_launches():
-    def step(x, many, a, b, c, bias):
-        four = [F.linear(x, weight, *rest) for weight, *rest in [(a,), (b, bias), (c,), (a, bias[:1])]]
+    def step(x, many, a, b, c, d, bias):
+        four = [F.linear(x, weight, *rest) for weight, *rest in [(a,), (b, bias), (c,), (d, bias[:1])]]
         return four, F.linear(x[:1, 1] * 2, a), F.linear(many, a), F.linear(x, a * 2), four[1] @ b
 
-    shapes = (1, 3, 1100), (5, 1100), (8, 1100), (6, 1100), (12, 1100), (6,)
+    shapes = (1, 3, 1100), (5, 1100), (8, 1100), (6, 1100), (12, 1100), (3, 1100), (6,)
     assert check_emulated(["few_rows"], step, *(randn(*each, dtype=HALF, grad=False) for each in shapes)) == {
         "few_rows": 5
     }

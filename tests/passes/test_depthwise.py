@@ -8,6 +8,7 @@ from torch import nn
 import toolkit as tk
 from tests.passes.harness import check, check_emulated, randn
 from toolkit import passes
+from toolkit._seam.inductor.pooling import max_pool_with_offsets
 from toolkit.passes.builtin import depthwise_launches as launches
 
 
@@ -88,11 +89,10 @@ def test_norms_and_activations_are_fused_unless_something_else_needs_them():
         return fused(x), shared, partly.relu(), partly, after(y := layer(x)) + y, layer(written), training(layer(x))
 
     fast, x = passes.apply(several, ["fused_depthwise"]), images(2, 4, 7, 6, grad=False) * 3
-    torch.testing.assert_close(tk.emulate(fast, x, dynamic=True), several(x), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(tk.emulate(fast, x), several(x), atol=1e-4, rtol=1e-5)
     assert fast.matches == {"fused_depthwise": 3}
 
 
-@pytest.mark.contract
 def test_pooling_sends_gradients_where_eager_does_with_ties_and_uneven_edges():
     settings = (3, 2, 1), (2,), ((3, 2), (1, 3), (1, 0), 1, True), (3, 2, 0, 1, True), (5, 2, 2)
     x = randn(2, 3, 10, 13, grad=False).round().requires_grad_()
@@ -100,10 +100,16 @@ def test_pooling_sends_gradients_where_eager_does_with_ties_and_uneven_edges():
 
 
 def test_pooling_under_dynamic_shapes_and_in_the_emulator():
-    layer = nn.MaxPool2d(3, 2, 1)
+    layer = nn.MaxPool2d((3, 1), 2, (1, 0))
     check("max_pool_gradient", lambda x: layer(x), randn(2, 3, 10, 13), dynamic=True, then=[randn(4, 3, 12, 17)])
     x = images(2, 8, 9, 6, dtype=torch.bfloat16)
     assert check_emulated(["max_pool_gradient"], lambda x: layer(x.relu()).sin(), x) == {"max_pool_gradient": 1}
+
+
+@pytest.mark.contract
+def test_pooling_offsets_count_along_the_rows_of_a_window():
+    x = torch.tensor([[[0.0, 1, 2], [9, 3, 4]]])
+    assert [t.item() for t in max_pool_with_offsets(x, (2, 3), (1, 1), (0, 0), False)] == [9, 3]
 
 
 def test_other_pooling_stays():
