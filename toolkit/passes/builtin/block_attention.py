@@ -55,8 +55,8 @@ def _smallest_form(mask: Node, at: Node) -> Node:
     return insert(at, _unexpanded_where, where.condition, where.input, where.other) if is_expanded else mask
 
 
-def _unexpanded_where(condition: Tensor, *choices: Any) -> Tensor:
-    return torch.where(masks.without_repeats(condition), *choices)
+def _unexpanded_where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
+    return torch.where(masks.without_repeats(condition), chosen, other)
 
 
 def _has_autocast(node: Node) -> bool:

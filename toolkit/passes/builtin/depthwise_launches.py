@@ -54,14 +54,18 @@ def _constants(taps: Tensor, padding: list[int], tile: Tile, *tensors: Tensor) -
 
 
 def _sizes(x: Tensor, out: Tensor) -> dict[str, Any]:
-    return dict(
-        zip(("images", "height", "width", "out_height", "out_width"), (*x.shape[:3], *out.shape[1:3]), strict=True)
-    )
+    names = "images", "height", "width", "out_height", "out_width"
+    return dict(zip(names, (*x.shape[:3], *out.shape[1:3]), strict=True))
 
 
 def _strips(steps: Any, threads: Any, tile: Tile, least: int) -> int:
     """More strips give more threads, but each repeats the rows that it shares with the next."""
-    return max(1, min(round(tile.threads / hint(threads)), hint(steps) // least))
+    return max(1, min(round(tile.threads / hint(threads)), hint(steps) // least, 1024))
+
+
+def _launch(kernel: Any, threads: Any, strips: int, out: Tensor, arguments: dict[str, Any]) -> Tensor:
+    grid = divided_up(threads, _THREADS), strips
+    return launched(configured(kernel, _THREADS // 32, 1), grid, {"out": out}, **arguments)[0]
 
 
 def _slide(
@@ -70,31 +74,13 @@ def _slide(
     x, taps = _pixels(x), weight[:, 0].permute(1, 2, 0).contiguous()
     out = x.new_empty(x.size(0), *size, taps.size(2))
     tile = _tile(taps, hint(size[1]), down * up, "transposed" if up > 1 else "forward")
-    threads, steps = (
-        x.size(0) * divided_up(size[1], tile.columns) * (taps.size(2) // tile.vector),
-        divided_up(size[0], up),
-    )
+    threads = x.size(0) * divided_up(size[1], tile.columns) * (taps.size(2) // tile.vector)
+    steps = divided_up(size[0], up)
     strips = _strips(steps, threads, tile, taps.size(0))
-    tensors = {"x": x, "weight": taps, "bias": None if bias is None else bias.contiguous()}
-    settings = {
-        "DOWN": down,
-        "UP": up,
-        "norm": None,
-        "BEFORE": 0,
-        "AFTER": 0,
-        **fused,
-        **_constants(taps, padding, tile, x, out),
-    }
-    grid, sizes = (divided_up(threads, _THREADS), strips), _sizes(x, out)
-    (out,) = launched(
-        configured(kernels.depthwise_window, _THREADS // 32, 1),
-        grid,
-        {"out": out},
-        **tensors,
-        **sizes,
-        strip=divided_up(steps, strips),
-        **settings,
-    )
+    arguments = {"x": x, "weight": taps, "bias": None if bias is None else bias.contiguous(), **_sizes(x, out)}
+    arguments |= {"strip": divided_up(steps, strips), "DOWN": down, "UP": up, **_constants(taps, padding, tile, x, out)}
+    arguments |= {"norm": None, "BEFORE": 0, "AFTER": 0, **fused}
+    out = _launch(kernels.depthwise_window, threads, strips, out, arguments)
     return out.permute(0, 3, 1, 2)
 
 
@@ -113,24 +99,13 @@ def depthwise_weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor, strid
     """Of `weight` it takes only the size. There are no atomics, so the result is the same in every run."""
     gradient, x, taps = _pixels(gradient), _pixels(x), weight[:, 0].permute(1, 2, 0)
     tile = _tile(taps, hint(gradient.size(2)), stride, "weight")
-    tiles, steps = (
-        divided_up(gradient.size(2), tile.columns),
-        divided_up(x.size(1) + padding[0], stride) - padding[0] // stride,
-    )
+    tiles = divided_up(gradient.size(2), tile.columns)
+    steps = divided_up(x.size(1) + padding[0], stride) - padding[0] // stride
     threads, images = tiles * (taps.size(2) // tile.vector), hint(x.size(0))
     groups = divided_up(images, max(1, round(images * hint(threads) / tile.threads)))
     strips = _strips(steps, groups * threads, tile, taps.size(0))
     parts = x.new_empty(strips * groups * tiles, *taps.shape, dtype=torch.float32)
-    sizes = {**_sizes(x, gradient), "strip": divided_up(steps, strips), "groups": groups}
-    settings = {"DOWN": stride, **_constants(taps, padding, tile, x, gradient, parts)}
-    grid = divided_up(groups * threads, _THREADS), strips
-    (parts,) = launched(
-        configured(kernels.depthwise_weight_sums, _THREADS // 32, 1),
-        grid,
-        {"out": parts},
-        x=x,
-        gradient=gradient,
-        **sizes,
-        **settings,
-    )
+    arguments = {"x": x, "gradient": gradient, **_sizes(x, gradient), "strip": divided_up(steps, strips)}
+    arguments |= {"groups": groups, "DOWN": stride, **_constants(taps, padding, tile, x, gradient, parts)}
+    parts = _launch(kernels.depthwise_weight_sums, groups * threads, strips, parts, arguments)
     return parts.sum(0).permute(2, 0, 1)[:, None].to(weight.dtype)

@@ -18,6 +18,7 @@ _MOST_ROWS, _MOST_WEIGHTS = 4, 3
 
 class _Layer(NamedTuple):
     node: Node
+    rows: Node
     weight: Node
     bias: Node | None
 
@@ -31,7 +32,7 @@ def few_rows(graph: Graph) -> int:
         weight = _transposed_input(call.mat2)
         if weight and (getattr(call, "alpha", 1), getattr(call, "beta", 1)) == (1, 1) and _fits(node, rows, weight):
             view = arguments(rows, "view", "reshape")
-            groups[view.input if view else rows, value(rows).shape].append(_Layer(node, weight, bias))
+            groups[view.input if view else rows, value(rows).shape].append(_Layer(node, rows, weight, bias))
     for group in groups.values():
         for start in range(0, len(group), _MOST_WEIGHTS):
             _replace_together(group[start : start + _MOST_WEIGHTS])
@@ -55,8 +56,8 @@ def _replace_together(layers: list[_Layer]) -> None:
     first, start = layers[0].node, 0
     # A bias is added before the one rounding.
     dtype = torch.float32 if any(layer.bias for layer in layers) else value(first).dtype
-    joined = insert(first, products, first.args[-2], [layer.weight for layer in layers], dtype)
-    for node, weight, bias in layers:
+    joined = insert(first, products, layers[0].rows, [layer.weight for layer in layers], dtype)
+    for node, _, weight, bias in layers:
         replace(node, _columns, joined, start, value(weight).size(0), bias, value(node).dtype)
         start += value(weight).size(0)
 
