@@ -44,6 +44,7 @@ CASES = {
         *qkv(256, 256, 2, 1),
         padding(256, 40, 256) & torch.ones(256, 256).tril().bool(),
     ),
+    "a bias of -inf": lambda: (*qkv(5, 300), torch.where(with_gaps()[:, :1, :5], 0, -math.inf).to(HALF)),
     "padding as a bias": lambda: (*qkv(20, 200, features=24), lowest(padding(200, 70, 199).flip(-1))),
 }
 
@@ -56,9 +57,10 @@ def test_values_and_gradients_under_a_mask(case):
     assert_accurate(got, lambda *args: attend(*args, scale=0.3, enable_gqa=True), args)
 
 
+@pytest.mark.parametrize("keys", [70, 200])
 @pytest.mark.usefixtures("emulated_launches")
-def test_a_learned_bias_gets_its_gradient():
-    args = *qkv(49, 70), randn(2, 49, 70, dtype=HALF)
+def test_a_learned_bias_gets_its_gradient_also_where_blocks_are_skipped(keys):
+    args = *qkv(49, keys), (randn(2, 49, keys, dtype=HALF) + lowest(torch.arange(keys) < 100)).detach().requires_grad_()
     got = results(lambda *args: masked_attention(*args, HALF), args)
     assert_accurate(got, lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v, args)
 
@@ -100,17 +102,21 @@ def test_dropout_keeps_its_rate_and_rows_and_columns_do_not_correlate():
         assert 0.95 < (each @ each.mT).triu(1).square().sum() / (16 * 128 * 127 / 2 * 128) < 1.05
 
 
-def test_masked_and_written_out_attention_are_replaced_under_dynamic_shapes():
-    def several(q, k, v, seen):
-        causal = torch.arange(k.size(2), device=q.device) <= torch.arange(q.size(2), device=q.device)[:, None]
-        changed = attend(q, repeated(k), repeated(v), seen).sin()
-        q, k, v = q[:, :1].detach(), k.detach(), v.detach()
-        written = (q @ k.mT / 4).masked_fill(~seen, -1e9).softmax(-1) @ v
-        narrow, wide = (attend(*map(change, (q, k, v)), seen) for change in (lambda x: x[..., :8], torch.Tensor.float))
-        return changed, written, narrow, wide.to(HALF), attend(q, k, v, causal)
+def test_a_padded_training_step_under_dynamic_shapes():
+    step = lambda q, k, v, seen: attend(q, repeated(k), repeated(v), seen)
+    matches = check_emulated(["block_attention"], step, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
+    assert matches == {"block_attention": 1}
 
-    matches = check_emulated(["block_attention"], several, *qkv(20, 70, 2, 1), padding(70, 9, 70), dynamic=True)
-    assert matches == {"block_attention": 3}
+
+def test_biased_and_written_out_attention_are_replaced_but_not_narrow_heads_or_float32():
+    def several(q, k, v, seen, bias):
+        biased = attend(q, k, v, torch.where(seen.expand(2, 1, -1, -1), bias, torch.finfo(HALF).min))
+        written = (q @ k.mT / 4).masked_fill(~seen, -1e9).softmax(-1) @ v
+        narrow, wide = (attend(*map(change, (q, k, v))) for change in (lambda x: x[..., :8], torch.Tensor.float))
+        return biased, written, narrow, wide.to(HALF)
+
+    args = *qkv(20, 20, grad=False), torch.rand(20, 20).tril(-1) > 0.3, randn(1, 2, 20, 20, dtype=HALF, grad=False)
+    assert check_emulated(["block_attention"], several, *args) == {"block_attention": 2}
 
 
 @pytest.mark.parametrize("kind", [None, torch.bool, HALF], ids=str)
@@ -132,11 +138,11 @@ def test_decoding_under_dynamic_shapes():
 
 
 def test_linear_layers_on_few_rows_share_launches():
-    def step(x, many, a, b, c, bias):
-        four = [F.linear(x, weight, *rest) for weight, *rest in [(a,), (b, bias), (c,), (a, bias[:1])]]
+    def step(x, many, a, b, c, d, bias):
+        four = [F.linear(x, weight, *rest) for weight, *rest in [(a,), (b, bias), (c,), (d, bias[:1])]]
         return four, F.linear(x[:1, 1] * 2, a), F.linear(many, a), F.linear(x, a * 2), four[1] @ b
 
-    shapes = (1, 3, 1100), (5, 1100), (8, 1100), (6, 1100), (12, 1100), (6,)
+    shapes = (1, 3, 1100), (5, 1100), (8, 1100), (6, 1100), (12, 1100), (3, 1100), (6,)
     assert check_emulated(["few_rows"], step, *(randn(*each, dtype=HALF, grad=False) for each in shapes)) == {
         "few_rows": 5
     }
