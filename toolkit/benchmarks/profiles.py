@@ -37,13 +37,14 @@ def _plain_step_ms(step: Callable[[], None]) -> float:
 
 
 def _plain_gpu(step: Callable[[], None]) -> Figures:
+    _plain_step_ms(step)  # under a steady load a GPU lowers its clocks, by 3% or so
     torch.cuda.reset_peak_memory_stats()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        for _ in range(3):
+        for _ in range(6):
             step()
         torch.cuda.synchronize()
     return {
-        "plain_gpu_ms": sum(event.device_time_total for event in profiler.key_averages()) / 3e3,
+        "plain_gpu_ms": sum(event.device_time_total for event in profiler.key_averages()) / 6e3,
         "plain_peak_gb": torch.cuda.max_memory_allocated() / 1e9,
     }
 
@@ -63,12 +64,13 @@ def _profile(name: str) -> Figures:
         def take_turn(original: Any, *step_and_tracer: Any) -> None:
             original(*step_and_tracer)
             turns.have_the_gpu_alone()
-            with step_and_tracer[1].untraced():
-                plain["plain_step_ms"] = _plain_step_ms(step)
             compiled_at.append(time.perf_counter())
 
         step()
+        turns.have_the_gpu_alone()  # here, since inside tk.profile the plain step would be compiled again
+        plain["plain_step_ms"], plain["plain_again_ms"] = _plain_step_ms(step), _plain_step_ms(step)
         torch.cuda.empty_cache()
+        turns.share_the_gpu()
         p = tk.profile(model, *args, backward=backward)
         profile_s = time.perf_counter() - compiled_at[0]
         plain |= _plain_gpu(step)

@@ -19,11 +19,14 @@ class Turns(ExitStack):
             for name in ("gpu.lock", "timing.lock")
         )
         self._depth = 0
-        fcntl.flock(self._everything, fcntl.LOCK_SH)
+        self.share_the_gpu()
         return self
 
+    def share_the_gpu(self) -> None:
+        fcntl.flock(self._everything, fcntl.LOCK_SH)
+
     def have_the_gpu_alone(self) -> None:
-        """Waits until each of the others has ended, or waits here too. It lasts until the block ends."""
+        """Waits until each of the others has ended, or waits here too. It lasts until the GPU is shared again."""
         torch.cuda.empty_cache()
         fcntl.flock(self._everything, fcntl.LOCK_EX)
 

@@ -136,7 +136,9 @@ class Plan:
         """The plan with what was tuned laid beneath its own settings, if it was tuned on this platform."""
         if self.tuned is None or self.tuned.platform != platform:
             return self
-        return replace(self.tuned.plan.then(replace(self, tuned=None)), tuned=self.tuned)
+        # A tuning's passes were searched on the graph that the function's own passes leave.
+        passes = self.passes + self.tuned.plan.passes
+        return replace(self.tuned.plan.then(replace(self, tuned=None)), tuned=self.tuned, passes=passes)
 
     @property
     def settings(self) -> tuple[Any, ...]:

@@ -50,7 +50,8 @@ def measure(step: TrainingStep, tracer: Tracer, device: torch.device) -> Measure
         compilations = tracer.compilations
         with undo.paused() as lost, tracer.untraced():
             # First, since the profiler leaves launches slower.
-            step_us = clock.step_time([step], device)[0].median_us
+            with torch.autograd.set_multithreading_enabled(True):  # as in a plain step, whose host may be the limit
+                step_us = clock.step_time([step], device)[0].median_us
             with _recording(device, memory=False) as timed:
                 for number in range(_PROFILED_STEPS):
                     with _scope(number):
