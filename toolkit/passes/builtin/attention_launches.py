@@ -15,16 +15,12 @@ from toolkit.passes.builtin import masks
 from toolkit.passes.builtin.launching import configured, divided_up
 
 _STEP = 64
+_BLOCK = 64  # on an H200, with heads of 64 values, blocks of 128 took longer in sum
 
 
 class _Attention(NamedTuple):
     scale: float
     dropout: float
-
-
-def _config(kind: str, width: int, length: Any) -> tuple[int, int, int]:
-    """The block, warps and stages."""
-    return 64, 4, 3 if width == 64 else 2
 
 
 def attention_in_blocks(
@@ -110,14 +106,13 @@ def _launch(
     query, key, value, bias, mask, factors, draws = inputs
     (batch, heads, queries, _), keys, widths = query.shape, key.size(2), _widths(query, key)
     length, mask = (keys, None if mask is None else mask.mT) if kind == "key_gradient" else (queries, mask)
-    block, warps, stages = _config(kind, widths["WIDTH"], length)
     threshold = min(round(how.dropout * 2**32), 2**32 - 1) - 2**31
-    arguments = {**_strided(q=query, k=key, v=value, bias=bias), **_blocks(mask, block), **widths, **more}
+    arguments = {**_strided(q=query, k=key, v=value, bias=bias), **_blocks(mask, _BLOCK), **widths, **more}
     arguments |= {"factors": factors, "draws": draws, "heads": heads, "queries": queries, "keys": keys}
-    arguments |= {"SCALE": how.scale, "KEPT": 1.0 - how.dropout, "THRESHOLD": threshold, "BLOCK": block}
-    arguments["IS_EVEN"] = all(statically_known_true(size % max(block, _STEP) == 0) for size in (queries, keys))
-    kernel = configured(getattr(kernels, f"attention_{kind}"), warps, stages)
-    return launched(kernel, [batch * heads * divided_up(length, block)], outputs, **arguments)
+    arguments |= {"SCALE": how.scale, "KEPT": 1.0 - how.dropout, "THRESHOLD": threshold, "BLOCK": _BLOCK}
+    arguments["IS_EVEN"] = all(statically_known_true(size % max(_BLOCK, _STEP) == 0) for size in (queries, keys))
+    kernel = configured(getattr(kernels, f"attention_{kind}"), 4, 3 if widths["WIDTH"] == 64 else 2)
+    return launched(kernel, [batch * heads * divided_up(length, _BLOCK)], outputs, **arguments)
 
 
 def _by_row(query: Tensor, rows: Any) -> Tensor:

@@ -107,7 +107,7 @@ def depthwise_window(
     C: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
     DOWN: tl.constexpr, UP: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
     HAS_BIAS: tl.constexpr, HAS_NORM: tl.constexpr,
-    COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr,
 ):  # fmt: skip
     """`out[o] = bias + sum(weight[k] * x[(o * DOWN + k - P) / UP])` along both axes, over the whole quotients.
 
@@ -136,14 +136,11 @@ def depthwise_window(
     # Steps that would read only padding are left out.
     begin = tl.maximum(first, PH // UP // DOWN)
     end = tl.minimum(last + LAG, tl.maximum(last, tl.cdiv(height + PH // UP, DOWN)))
-    if STAGES == 0:
-        ahead = _load_rows(x, begin * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
-    for step in tl.range(begin, end, num_stages=STAGES if STAGES else 1):
-        if STAGES == 0:
-            values = ahead
-            ahead = _load_rows(x, (step + 1) * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
-        else:
-            values = _load_rows(x, step * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
+    # Rows are loaded a step ahead, for too few warps fit on an SM to hide the wait.
+    ahead = _load_rows(x, begin * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
+    for step in range(begin, end):
+        values = ahead
+        ahead = _load_rows(x, (step + 1) * DOWN - PH // UP, left, rows, width, C, DOWN, SPAN)
         if HAS_NORM:
             values = _normed(values, gain, shift, step * DOWN - PH // UP, left, rows, width, BEFORE)
         begun, sums = pending + fresh, ()
@@ -167,7 +164,7 @@ def depthwise_window(
 def depthwise_weight_sums(
     x, gradient, out, images, height, width, out_height, out_width, strip, groups,
     C: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr, DOWN: tl.constexpr,
-    COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, VECTOR: tl.constexpr, THREADS: tl.constexpr, IS_LARGE: tl.constexpr,
 ):  # fmt: skip
     """Parts of the weight's gradient: a window for each strip, group of images and tile of columns."""
     SPAN: tl.constexpr = (COLUMNS - 1) * DOWN + KW
@@ -187,17 +184,12 @@ def depthwise_weight_sums(
         earlier = [
             _widened(each) for each in _load_rows(slopes, begin - LAG, out_left, out_rows, out_width, C, LAG, COLUMNS)
         ]
-        if STAGES == 0:
-            ahead = _load_rows(pixels, begin * DOWN - PH, left, rows, width, C, DOWN, SPAN)
-            newer = _load_row(slopes, begin, out_left, out_rows, out_width, C, COLUMNS)
-        for step in tl.range(begin, end, num_stages=STAGES if STAGES else 1):
-            if STAGES == 0:
-                values, newest = ahead, newer
-                ahead = _load_rows(pixels, (step + 1) * DOWN - PH, left, rows, width, C, DOWN, SPAN)
-                newer = _load_row(slopes, step + 1, out_left, out_rows, out_width, C, COLUMNS)
-            else:
-                values = _load_rows(pixels, step * DOWN - PH, left, rows, width, C, DOWN, SPAN)
-                newest = _load_row(slopes, step, out_left, out_rows, out_width, C, COLUMNS)
+        ahead = _load_rows(pixels, begin * DOWN - PH, left, rows, width, C, DOWN, SPAN)
+        newer = _load_row(slopes, begin, out_left, out_rows, out_width, C, COLUMNS)
+        for step in range(begin, end):
+            values, newest = ahead, newer
+            ahead = _load_rows(pixels, (step + 1) * DOWN - PH, left, rows, width, C, DOWN, SPAN)
+            newer = _load_row(slopes, step + 1, out_left, out_rows, out_width, C, COLUMNS)
             recent, updated = earlier + (_widened(newest),), ()
             for i in tl.static_range(KH):
                 updated += (_correlate(sums[i], values[i % DOWN], recent[LAG - i // DOWN], 1, DOWN, 0, 1),)

@@ -20,12 +20,11 @@ class Tile(NamedTuple):
 
     columns: int
     vector: int
-    stages: int
     threads: int
 
 
 def _tile(taps: Tensor, width: int, stride: int, kind: str) -> Tile:
-    """These were the fastest on an H200. The window's registers leave a larger one no room for 16-byte loads."""
+    """Chosen by timing windows of 3, 5 and 7 on an H200. The larger a window, the fewer channels fit in registers."""
     size, channels = taps.size(0) * taps.size(1), taps.size(2)
     if size > 25 or (size > 9 and kind == "transposed"):
         columns, vector, threads = 4, 2, 35_000
@@ -35,7 +34,7 @@ def _tile(taps: Tensor, width: int, stride: int, kind: str) -> Tile:
         columns, vector, threads = (4, 4, 35_000) if stride == 1 else (4, 2, 70_000)
     else:
         columns, vector, threads = (2, 4, 70_000) if kind == "forward" and stride == 2 else (4, 4, 140_000)
-    return Tile(columns, math.gcd(vector, channels), 0, threads)
+    return Tile(columns, math.gcd(vector, channels), threads)
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -49,7 +48,7 @@ def _pixels(images: Tensor) -> Tensor:
 def _constants(taps: Tensor, padding: list[int], tile: Tile, *tensors: Tensor) -> dict[str, Any]:
     is_small = all(statically_known_true(each.numel() < 2**30) for each in tensors)
     sizes = {"KH": taps.size(0), "KW": taps.size(1), "C": taps.size(2), "PH": padding[0], "PW": padding[1]}
-    tiling = {"COLUMNS": tile.columns, "VECTOR": tile.vector, "STAGES": tile.stages, "THREADS": _THREADS}
+    tiling = {"COLUMNS": tile.columns, "VECTOR": tile.vector, "THREADS": _THREADS}
     return {**sizes, **tiling, "IS_LARGE": not is_small}
 
 

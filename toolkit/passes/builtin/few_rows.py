@@ -67,11 +67,6 @@ def _columns(joined: Tensor, start: int, count: int, bias: Tensor | None, dtype:
     return (part if bias is None else part + bias).to(dtype)
 
 
-def _tile(rows: int, features: int) -> tuple[int, int, int]:
-    """A program's outputs, the features that it takes at once, and its warps."""
-    return 4, min(1024, max(256, 1 << (features - 1).bit_length())), 4
-
-
 def products(x: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     """`x @ cat(weights).T`, with no copy of the weights."""
     from toolkit.passes.builtin.few_rows_kernel import few_rows_matmul  # it needs Triton
@@ -79,11 +74,11 @@ def products(x: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
 
     (rows, features), absent = x.shape, _MOST_WEIGHTS - len(weights)
     counts = [weight.size(0) for weight in weights] + [0] * absent
-    block, depth, warps = _tile(rows, features)
-    block, total = math.gcd(block, *counts), sum(counts)
+    depth = min(1024, max(256, 1 << (features - 1).bit_length()))
+    block, total = math.gcd(4, *counts), sum(counts)
     arguments = dict(
         zip(("first", "second", "third", "N1", "N2", "N3"), [*weights, *[None] * absent, *counts], strict=True)
     )
     sizes = {"M": rows, "K": features, "BLOCK_N": block, "BLOCK_K": depth}
-    kernel, outputs = configured(few_rows_matmul, warps, 1), {"out": x.new_empty(rows, total, dtype=dtype)}
+    kernel, outputs = configured(few_rows_matmul, 4, 1), {"out": x.new_empty(rows, total, dtype=dtype)}
     return launched(kernel, [total // block], outputs, x=x.contiguous(), **arguments, **sizes)[0]
