@@ -25,7 +25,7 @@ def _step(model: Any, *args: Tensor) -> tuple[Tensor, ...]:
 def _compare(model: nn.Module, args: tuple[Tensor, ...], rivals: Mapping[str, Any]) -> Figures:
     torch.compiler.reset()
     start = time.perf_counter()
-    tuning = tk.tune(model, *args, backward=True, store=False, progress=False)
+    tuning = tk.tune(model, *args, backward=True, passes=False, store=False, progress=False)
     tuning_s = time.perf_counter() - start
     models = {"eager": model, "default": torch.compile(model, dynamic=False), "toolkit": tuning.compiled, **rivals}
     steps: dict[str, Callable[..., Any]] = {name: partial(_step, one) for name, one in models.items()}
