@@ -31,7 +31,7 @@ class CpuTracer(Tracer):
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(measuring, "_TIMING_US", 1e4)
+    monkeypatch.setattr("toolkit.clock._STEP_TIMING_US", 1e4)
 
 
 def measure(call):
