@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -86,7 +88,9 @@ def test_a_script_is_tuned_at_a_step_and_then_runs_with_the_winners(script):
 
 
 def test_a_script_is_profiled_with_no_gpu(script):
-    status, _, _ = isolated(lambda: command("profile", "--target", "h100", "--step", "1", "train.py", "1", "2048"))
+    arguments = "profile", "--target", "h100", "--step", "1", "train.py", "1", "2048"
+    # Not in a fork: the script compiles C++, and a fork lacks the threads that an earlier test started for that.
+    status = subprocess.run([sys.executable, "-m", "toolkit", *arguments], capture_output=True).returncode
     graphs = tk.load("profile.json").record.compilation.graphs
     assert status == 0 and [graph.direction for graph in graphs] == ["forward", "backward"]
 
