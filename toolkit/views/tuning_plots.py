@@ -221,8 +221,8 @@ def frontier(record: TuningRecord) -> Any:
         )
     if record.memory_gb:
         axes.axvline(record.memory_gb, color=figures.RED, linestyle="--", label="memory_gb")
-    axes.set(xlabel="peak GB", ylabel="ms a step")
-    axes.margins(0.12)
+    right, top = 1.1 * axes.dataLim.x1, 1.1 * axes.dataLim.y1
+    axes.set(xlabel="peak GB", ylabel="ms a step", xlim=(0, right or 1), ylim=(0, top))
     figures.legend(axes, columns=1)
     return figure
 
