@@ -69,21 +69,30 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ToolkitError(f"{reason}. See torch._inductor.list_options() for what options= takes.") from None
 
 
-def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
-    """Whatever Inductor compiles gets `options` on top of its own. A plan's passes include those of `options`."""
+def change_options(patches: Patches, change: Callable[[dict[str, Any], Any, Sequence[Any]], dict[str, Any]]) -> None:
+    """Whatever Inductor compiles gets `change(its own options, its graph module, its inputs)` as its options."""
     applying: list[bool] = []
 
     @patches.around(compile_fx, "compile_fx")
-    def with_options(original: Any, *args: Any, config_patches: Any = None, **kwargs: Any) -> Any:
+    def changed(original: Any, module: Any, inputs: Any, *args: Any, config_patches: Any = None, **kwargs: Any) -> Any:
         if applying:  # compile_fx calls itself once it has applied the options
-            return original(*args, config_patches=config_patches, **kwargs)
-        own = config_patches or {}
-        passes = {name: value for name, value in own.items() if isinstance(value, SlotPasses)}
+            return original(module, inputs, *args, config_patches=config_patches, **kwargs)
+        options = change(config_patches or {}, module, inputs)
         applying.append(True)
         try:
-            return original(*args, config_patches={**own, **options, **passes}, **kwargs)
+            return original(module, inputs, *args, config_patches=options, **kwargs)
         finally:
             applying.pop()
+
+
+def lay_over(patches: Patches, options: Mapping[str, Any]) -> None:
+    """Whatever Inductor compiles gets `options` on top of its own. A plan's passes include those of `options`."""
+
+    def with_options(own: dict[str, Any], module: Any, inputs: Sequence[Any]) -> dict[str, Any]:
+        passes = {name: value for name, value in own.items() if isinstance(value, SlotPasses)}
+        return {**own, **options, **passes}
+
+    change_options(patches, with_options)
 
 
 class NamedPass(NamedTuple):

@@ -8,32 +8,24 @@ import torch
 from torch._inductor import async_compile, compile_fx
 from torch.fx import Graph, GraphModule, Node
 
-from toolkit._seam.inductor.backend import NamedPass, with_passes
+from toolkit._seam.inductor.backend import NamedPass, change_options, with_passes
 from toolkit._seam.inductor.graph_edits import copy_attributes
 from toolkit.patching import Patches
+
+_UNCACHED = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 
 def add_passes(patches: Patches, passes: Sequence[NamedPass], on_inputs: Callable[[str, Any], None]) -> None:
     """Every graph runs these passes too, and misses the caches. `on_inputs` gets each input under each of its names."""
-    adding: list[bool] = []
 
-    @patches.around(compile_fx, "compile_fx")
-    def with_more(
-        original: Any, module: Any, inputs: Any, *args: Any, config_patches: Any = None, **kwargs: Any
-    ) -> Any:
-        if adding:  # compile_fx calls itself once it has applied the options
-            return original(module, inputs, *args, config_patches=config_patches, **kwargs)
+    def with_more(own: dict[str, Any], module: Any, inputs: Sequence[Any]) -> dict[str, Any]:
         for n, (node, given) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)):
             for name in (node.name, f"primals_{n + 1}", f"arg{n}_1"):
                 on_inputs(name, given)
-        options = with_passes(config_patches or {}, passes, str)
-        if any(each.stage == "post_grad" for each in passes):
-            options |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-        adding.append(True)
-        try:
-            return original(module, inputs, *args, config_patches=options, **kwargs)
-        finally:
-            adding.pop()
+        is_behind_the_cache = any(each.stage == "post_grad" for each in passes)
+        return with_passes(own, passes, str) | (_UNCACHED if is_behind_the_cache else {})
+
+    change_options(patches, with_more)
 
 
 def copy_of(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -77,7 +69,7 @@ def compile_function(
     graph = Graph()
     call = torch.fx.Proxy(graph.call_function(subgraph, (*(graph.placeholder(f"x{n}") for n in range(len(inputs))),)))
     graph.output([call[n].node for n in range(results)])  # type: ignore[index]
-    options = {**options, "fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
+    options = {**options, **_UNCACHED, "triton.cudagraphs": False}
     settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
     settings["enable_autograd_cache"] = False
     with torch._functorch.config.patch({**settings, "enable_remote_autograd_cache": False}):

@@ -16,7 +16,7 @@ from toolkit.autotune.graph import options, subgraph_trials
 from toolkit.autotune.graph.search import Changes, GraphSearch, Measured, StepFailure, is_faster
 from toolkit.autotune.graph.subgraph_trials import first_line
 from toolkit.autotune.graph.survey import Survey
-from toolkit.autotune.select.final_comparison import Drift
+from toolkit.autotune.select.final_comparison import Drift, Labelled
 from toolkit.autotune.settings import Settings
 from toolkit.compiler.plan import Plan
 from toolkit.errors import ToolkitError
@@ -32,6 +32,12 @@ from toolkit.records.tuning import ChangeTrial, StepTrial, TuningRecord
 MODEL_LAUNCHES = 20
 _SUBGRAPH_SHARE = 0.2  # of the budget
 _GRAPHS = "triton.cudagraphs"
+
+
+def _moved(drift: Drift, results: Labelled) -> StepFailure | None:
+    if (move := drift.judge(results)).allowed:
+        return None
+    return StepFailure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
 
 
 class StepTuner:
@@ -118,8 +124,8 @@ class StepTuner:
                 if each.problems and each.name in changes
             ]:
                 return StepFailure("failed", failed[0])
-            if len(self._builds) > 1 and not (move := self._drift.judge(build.run(None))).allowed:
-                return StepFailure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
+            if len(self._builds) > 1 and (failure := _moved(self._drift, build.run(None))):
+                return failure
             return self._timed(changes, rival)
 
         began = time.monotonic()
@@ -155,8 +161,12 @@ class StepTuner:
 
     @cached_property
     def _drift(self) -> Drift:
-        """Against the first step that ran. Under another graph, random ops may draw other numbers."""
-        run = partial(next(iter(self._builds.values())).run, None)
+        """Against the first step that ran."""
+        return self._drift_from(next(iter(self._builds.values())), None)
+
+    def _drift_from(self, build: FunctionBuild, winners: TuningRecord | None) -> Drift:
+        """Under another graph, or under CUDA graphs, random ops may draw other numbers."""
+        run = partial(build.run, winners)
         return Drift(run, partial(run, nudged=True), partial(run, reseeded=True), on_host=self.is_model)
 
     def _timed(self, changes: Changes, rival: Changes | None) -> Measured:
@@ -248,14 +258,11 @@ class StepTuner:
         calls += [default.caller(None, recordings[1])] if default and self._has_own_graphs else []
 
         def work() -> Any:
-            run = partial(winner.run, record)
-            drift = Drift(run, partial(run, nudged=True), partial(run, reseeded=True), on_host=self.is_model)
+            drift = self._drift_from(winner, record)
             torch.cuda.empty_cache()  # the graphs have a pool of their own
             peak = builder.peak_bytes(calls[0], times=2)
             timings = builder.wall_time(calls)
-            if not (move := drift.judge(winner.results_of(calls[0]))).allowed:
-                return StepFailure("inaccurate", f"a result of the step moved by {move.difference:.2g} of its size")
-            return peak, timings
+            return _moved(drift, winner.results_of(calls[0])) or (peak, timings)
 
         try:
             found = self._guarded(work)

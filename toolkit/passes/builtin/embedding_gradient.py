@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
+from toolkit.passes.builtin.embeddings import Lookup, learned_embeddings
 from toolkit.passes.builtin.scaling import wide
 from toolkit.passes.definition import graph_pass
 from toolkit.passes.editing import replace
-from toolkit.passes.reading import calls, value
+from toolkit.passes.reading import value
 
 _MAX_ROWS = 64  # the work grows with the number of rows
 
@@ -19,26 +19,18 @@ _MAX_ROWS = 64  # the work grows with the number of rows
 def embedding_gradient(graph: Graph) -> int:
     """The gradient of a table of up to 64 rows is a masked sum for each row, with no atomics."""
     count = 0
-    for node, call in calls(graph, "embedding"):
-        if node.target is not F.embedding or call.max_norm is not None or call.sparse or call.scale_grad_by_freq:
-            continue
-        if value(node).requires_grad and value(call.weight).size(0) <= _MAX_ROWS:
+    for node, call in learned_embeddings(graph):
+        if value(call.weight).size(0) <= _MAX_ROWS:
             replace(node, small_embedding, call.input, call.weight, call.padding_idx)
             count += 1
     return count
 
 
 def small_embedding(indices: Tensor, table: Tensor, padding: int | None) -> Tensor:
-    return _Lookup.apply(indices, table, -1 if padding is None else padding % table.size(0))
+    return _Lookup.apply(indices, table, padding)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, indices: Tensor, table: Tensor, padding: int) -> Tensor:
-        ctx.save_for_backward(indices)
-        ctx.rows, ctx.padding = table.size(0), padding
-        return F.embedding(indices, table)
-
+class _Lookup(Lookup):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         rows = torch.arange(ctx.rows, device=gradient.device)[:, None, None]

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
 from toolkit._seam.dynamo.fake_tensors import hint
+from toolkit.passes.builtin.embeddings import Lookup, learned_embeddings
 from toolkit.passes.definition import graph_pass
 from toolkit.passes.editing import replace
-from toolkit.passes.reading import calls, value
+from toolkit.passes.reading import value
 
 _ROWS_PER_INDEX = 2
 
@@ -19,27 +19,19 @@ _ROWS_PER_INDEX = 2
 def large_embedding_gradient(graph: Graph) -> int:
     """A table with far more rows than indices sums its gradient in one float32 row for each index."""
     count = 0
-    for node, call in calls(graph, "embedding"):
-        if node.target is not F.embedding or call.max_norm is not None or call.sparse or call.scale_grad_by_freq:
-            continue
+    for node, call in learned_embeddings(graph):
         rows, indices = hint(value(call.weight).size(0)), hint(value(call.input).numel())
-        if value(node).requires_grad and value(node).itemsize == 2 and indices and rows >= _ROWS_PER_INDEX * indices:
+        if value(node).itemsize == 2 and indices and rows >= _ROWS_PER_INDEX * indices:
             replace(node, large_embedding, call.input, call.weight, call.padding_idx)
             count += 1
     return count
 
 
 def large_embedding(indices: Tensor, table: Tensor, padding: int | None) -> Tensor:
-    return _CompactLookup.apply(indices, table, -1 if padding is None else padding % table.size(0))
+    return _CompactLookup.apply(indices, table, padding)
 
 
-class _CompactLookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, indices: Tensor, table: Tensor, padding: int) -> Tensor:
-        ctx.save_for_backward(indices)
-        ctx.rows, ctx.padding = table.size(0), padding
-        return F.embedding(indices, table)
-
+class _CompactLookup(Lookup):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         indices, terms = ctx.saved_tensors[0].flatten().long(), gradient.reshape(-1, gradient.size(-1)).float()
