@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.diagnosis.judging import Source
+from toolkit.diagnosis.parking import fetch, memory_of, park, span
 from toolkit.memory import BITS, distinct_shape, pieces
 
 
@@ -27,7 +28,7 @@ class _Carried:
     layout: tuple[Any, ...]
     dtype: torch.dtype
     checksum: int
-    references: tuple[Tensor, ...]
+    references: tuple[Any, ...]
     source: Source | None
 
 
@@ -51,31 +52,23 @@ class Carrier:
         if carried is None or carried.dtype != live.dtype:
             return (), None
         start = live.storage_offset() - carried.layout[2]
-        is_inside = start >= 0 and start + _span(live.shape, live.stride()) <= _span(*carried.layout[:2])
+        is_inside = start >= 0 and start + span(live.shape, live.stride()) <= span(*carried.layout[:2])
         if not is_inside or checksum(live.as_strided(*carried.layout)) != carried.checksum:
             return (), None
-        moved = (each.to(live.device) for each in carried.references)
+        moved = (fetch(each) for each in carried.references)
         return tuple(each.as_strided(live.shape, live.stride(), start) for each in moved), carried.source
 
 
-def _like(live: Tensor, values: Tensor) -> Tensor:
-    """The memory, on the host, in which `values` have the strides of `live`."""
+def _like(live: Tensor, values: Tensor) -> Any:
+    """The parked memory in which `values` have the strides of `live`."""
     if values.stride() != live.stride() or values.storage_offset():
         values = torch.empty_strided(live.shape, live.stride(), dtype=values.dtype, device=values.device).copy_(values)
-    return _memory(values).cpu()
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    return tensor.as_strided([_span(tensor.shape, tensor.stride())], [1])
-
-
-def _span(size: Any, stride: Any) -> int:
-    return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+    return park(memory_of(values))
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """With the same strides, which a library may insist on."""
-    return _memory(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def checksum(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,7 @@ from toolkit._seam.inductor.watching.stages import schema_of
 from toolkit._seam.tensors import map_tensors
 from toolkit.compiler.fake_gpu import fused_attention
 from toolkit.diagnosis import nodes, philox
+from toolkit.diagnosis.parking import fetch, park, span
 from toolkit.numerics import rounding
 
 aten = torch.ops.aten
@@ -33,21 +34,6 @@ _UNSET = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty",
 # On a GPU, a value that is not needed for this many nodes waits on the host.
 _LONG_WAIT = 150
 MOST_IN_FLOAT64 = 1 << 27
-
-
-class Parked(NamedTuple):
-    """A tensor on the host, and where it belongs."""
-
-    tensor: Tensor
-    device: torch.device
-
-
-def park(value: Any) -> Any:
-    return Parked(value.cpu(), value.device) if isinstance(value, Tensor) else value
-
-
-def fetch(value: Any) -> Any:
-    return value.tensor.to(value.device) if isinstance(value, Parked) else value
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -261,5 +247,4 @@ def _laid_out(value: Tensor, node: fx.Node) -> Tensor:
     (size, stride), offset = nodes.layout_of(node), hint(node.meta["val"].storage_offset())
     if (list(value.stride()), value.storage_offset()) == (stride, offset) or 0 in stride:
         return value
-    span = offset + 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    return value.new_zeros(span).as_strided(size, stride, offset).copy_(value)
+    return value.new_zeros(offset + span(size, stride)).as_strided(size, stride, offset).copy_(value)

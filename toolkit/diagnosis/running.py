@@ -36,6 +36,7 @@ def accuracy(
     machine.require("tk.accuracy", "torch", "triton", "compiler")
     from toolkit.codegen import inspect
     from toolkit.compiler.callables import split
+    from toolkit.diagnosis.parking import reusing_memory
     from toolkit.diagnosis.session import Session
 
     if not callable(fn):
@@ -48,4 +49,5 @@ def accuracy(
     replace(call, fn=split(fn)[0]).check_arguments("tk.accuracy")
     session = Session(call.detached(), target, options, dynamic, max_elements)
     settings = {"target": session.target, "backward": backward, "dynamic": dynamic, "options": options}
-    return Accuracy(*session.run(), partial(inspect, fn, *args, kwargs=call.kwargs, **settings))
+    with reusing_memory():
+        return Accuracy(*session.run(), partial(inspect, fn, *args, kwargs=call.kwargs, **settings))
