@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import toolkit as tk
+from toolkit._seam.dynamo import isolation
 from toolkit.codegen import inspecting
 from toolkit.compiler.call import Call
 from toolkit.compiler.fake_gpu import mirror
@@ -161,6 +162,7 @@ def test_capturing_in_this_process_leaves_dynamo_and_tensors_as_they_were():
     assert x.eq(1).all() and x._version == version and dict(os.environ) == environment
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled(x.clone(), w)
+        OwnDevice(torch.device("cpu")).run(isolation.as_compiled_before()(lambda _: compiled(x.clone(), w)))
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         assert compiled(x.double(), w.double()).eq(16).all()
 

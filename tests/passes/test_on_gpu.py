@@ -71,6 +71,6 @@ def test_attention_skips_padding_and_decodes():
 def test_depthwise_kernels(window, stride):
     convolve = lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, None, stride, window // 2, groups=72)
     args = halves((5, 30, 27, 72), (72, 1, window, window))
-    fast = passes.apply(convolve, ["depthwise_convolution"])
+    fast = passes.apply(convolve, ["depthwise_convolution"], dynamic=False)
     assert_accurate(results(fast, args), convolve, args)
     assert fast.matches == {"depthwise_convolution": 3}

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 import toolkit as tk
+from toolkit import clock
+from toolkit._seam.dynamo import isolation
 from toolkit.benchmarks.turns import Turns
 from toolkit.benchmarks.zoo import ZOO
 from toolkit.patching import Patches
@@ -54,11 +56,21 @@ def _profile(name: str) -> Figures:
         model, args, backward = ZOO[name]()
         compiled, compiled_at, plain = torch.compile(model), [], dict[str, Any]()
 
+        weights = [each for each in model.parameters() if each.requires_grad]
+
         def step() -> None:
+            for weight in weights:
+                weight.grad = None
             output = compiled(*args)
             if backward:
                 output.backward()
-                model.zero_grad()
+
+        @patches.around(clock, "step_time")
+        def with_the_plain_step(original: Any, steps: Any, device: torch.device) -> Any:
+            """A step that the host holds up changes by a quarter from one second to the next, so both take turns."""
+            *ours, theirs = original([*steps, isolation.as_compiled_before()(step)], device)
+            plain["plain_in_turns_ms"] = theirs.median_us / 1e3
+            return ours
 
         @patches.around(measuring, "steady_trace")
         def take_turn(original: Any, *step_and_tracer: Any) -> None:
@@ -67,8 +79,9 @@ def _profile(name: str) -> Figures:
             compiled_at.append(time.perf_counter())
 
         step()
-        turns.have_the_gpu_alone()  # here, since inside tk.profile the plain step would be compiled again
-        plain["plain_step_ms"], plain["plain_again_ms"] = _plain_step_ms(step), _plain_step_ms(step)
+        turns.have_the_gpu_alone()
+        plain["plain_step_ms"] = _plain_step_ms(step)
+        model.zero_grad()
         torch.cuda.empty_cache()
         turns.share_the_gpu()
         p = tk.profile(model, *args, backward=backward)

@@ -77,15 +77,14 @@ def trainer() -> Figures:
         job = "trainer_job.py", "figures.json"
 
         def figures(*command: str) -> dict[str, Any]:
-            _python(folder, *command, *job)
             began = time.time()
             _python(folder, *command, *job)
             found = json.loads(Path(folder, "figures.json").read_text())
             return found | {"start_s": found["first_step_ended"] - began}
 
-        default = figures()
         _python(folder, "-m", "toolkit", "tune", "--set", "store=False", *job)
-        tuned = figures("-m", "toolkit", "run", "--strict", "tuning.json")
+        commands = (), ("-m", "toolkit", "run", "--strict", "tuning.json")
+        default, tuned = [figures(*command) for command in commands * 2][2:]
         record = tk.load(Path(folder, "tuning.json")).record
     loss_difference = max(abs(a / b - 1) for a, b in zip(tuned["losses"], default["losses"], strict=True))
     if not loss_difference < 0.01:

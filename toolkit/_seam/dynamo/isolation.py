@@ -1,6 +1,8 @@
 """Compiling in the user's own process, and leaving Dynamo as it was."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, eval_frame, guards, pgo
 
 from toolkit.patching import Patches
+
+_own_callback = eval_frame._callback_from_stance
 
 
 class _DistinctBackend:
@@ -19,6 +23,14 @@ class _DistinctBackend:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.backend(*args, **kwargs)
+
+
+@contextmanager
+def as_compiled_before() -> Iterator[None]:
+    """Inside `compile_apart`, calls in this block find what was compiled outside it."""
+    with Patches() as patches:
+        patches.set(eval_frame, _callback_from_stance=_own_callback)
+        yield
 
 
 def compile_apart(patches: Patches) -> None:

@@ -123,6 +123,12 @@ class GuardedBuffers:
         """The buffers whose contents before a launch can change what it does."""
         return self.written - {view.buffer for view in self._poisoned}
 
+    @property
+    def reset_between_timings(self) -> set[int]:
+        """Floats that would have to come from the host are left as they are: that takes 100 times the launch."""
+        is_far = [start.device != self.device for start in self.start]
+        return {each for each in self.accumulated if not (is_far[each] and self._owners[each].dtype.is_floating_point)}
+
     def judge(self, launch: Callable[[], object], tolerance: float = 0.0) -> Outcome:
         """Launch once on fresh buffers, and compare. Floats get at least `tolerance`."""
         self.reset()

@@ -151,4 +151,5 @@ class TrialRunner:
 
     def _time(self, candidates: Sequence[Launchable], rounds: int) -> list[Timing]:
         calls = [partial(self._load(candidate).launch, *self.buffers.args) for candidate in candidates]
-        return self.gpu.time_launches(calls, rounds, before=partial(self.buffers.reset, self.buffers.accumulated))
+        before = partial(self.buffers.reset, self.buffers.reset_between_timings)
+        return self.gpu.time_launches(calls, rounds, before=before)
