@@ -36,7 +36,15 @@ def windows(q, k, v, bias, seen):
     return (scores.view(-1, *bias.shape).softmax(-1) @ v).transpose(1, 2).reshape(q.size(0), q.size(2), -1)
 
 
+def heads_among_batches(q, k, v, bias, seen, axes=(-1,)):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(*axes, *bias.shape)
+    weights = scores.masked_fill(~seen.view(*axes, *seen.shape[1:]), -1e9).softmax(-1)
+    return torch.bmm(weights.view(-1, *weights.shape[-2:]), v.flatten(0, 1))
+
+
 FUSED = {
+    "heads among batches": heads_among_batches,
+    "five axes": lambda *args: heads_among_batches(*args, axes=(2, -1)),
     "plain": lambda q, k, v, b, m: (q @ k.mT / math.sqrt(q.size(-1))).softmax(-1) @ v,
     "bias first": lambda q, k, v, b, m: torch.softmax(b + 0.3 * (q @ k.mT), 3) @ v,
     "scaled bias": lambda q, k, v, b, m: ((q @ k.mT + b) * 0.3).softmax(-1) @ v,

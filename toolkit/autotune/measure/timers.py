@@ -110,6 +110,7 @@ class Timer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="toolkit-time")
         self._last: Future[Outcome] | None = None
         self._shares_memory = link.device is not None
+        self._limit: tuple[Any, ...] | None = None  # a worker that replaces a lost one is told of it
         self._closed = False
 
     def ask(self, *request: Any) -> "Future[Outcome]":
@@ -155,6 +156,10 @@ class Timer:
 
     def _call(self, *request: Any) -> Outcome:
         outcome, is_lost = self.link.call(*request)
+        if request[0] in ("limit_memory", "close"):
+            self._limit = request if request[0] == "limit_memory" else None
         if is_lost:
             self.open_jobs = set()
+            if self._limit and not self._closed:
+                self.link.call(*self._limit)
         return outcome

@@ -113,9 +113,21 @@ def _back_to_softmax(node: Node) -> tuple[list[Node], Node, float] | None:
             node, rates = call.input, rates + [rate] * (rate > 0)
         elif (step := scaling_step(node)) and step == ScalingStep(step.source):
             node = step.source
+        elif viewed := _view_of_batches(node):
+            node = viewed[0]
         else:
             break
     return None
+
+
+def _view_of_batches(node: Node) -> tuple[Node, Any] | None:
+    """The source and the new shape of a view that leaves the last two axes alone."""
+    if not (call := arguments(node, "view", "reshape")):
+        return None
+    shape = getattr(call, "size", None) or getattr(call, "shape", None)
+    return (
+        (call.input, shape) if shape and is_same_shape(value(call.input).shape[-2:], value(node).shape[-2:]) else None
+    )
 
 
 def _back_to_product(node: Node, depth: int = 0) -> tuple[list[Node], list[ScalingStep | BiasStep]] | None:
@@ -133,10 +145,8 @@ def _steps_into(node: Node) -> Sequence[tuple[Node, ScalingStep | BiasStep]]:
     if step := scaling_step(node):
         return [(step.source, step)]
     found: list[tuple[Any, BiasStep]] = []
-    if call := arguments(node, "view", "reshape"):
-        shape = getattr(call, "size", None) or getattr(call, "shape", None)
-        keeps_rows = shape and is_same_shape(value(call.input).shape[-2:], value(node).shape[-2:])
-        return [(call.input, BiasStep("view", shape))] if keeps_rows else []
+    if viewed := _view_of_batches(node):
+        return [(viewed[0], BiasStep("view", viewed[1]))]
     if (call := arguments(node, "add")) and call.alpha == 1:
         found = [(call.input, BiasStep("add", call.other)), (call.other, BiasStep("add", call.input))]
     elif call := arguments(node, "masked_fill"):
@@ -203,26 +213,30 @@ def attention(
     attend: Callable[..., Tensor] = F.scaled_dot_product_attention,
 ) -> Tensor:
     """A row that hides every key with -inf gives NaN, as a softmax does."""
-    has_heads, (scale, cap) = query.ndim == 4, scaling
+    batches, (scale, cap) = query.shape[:-2], scaling
     key, bias = key.mT if keys_last else key, None
     with torch.autocast(query.device.type, enabled=False):
         query = query.to(dtype)
         if steps:
-            bias = _bias([BiasStep(*step) for step in steps], (*query.shape[:-1], key.size(-2)), query)
+            bias, shape = _bias([BiasStep(*step) for step in steps], (*query.shape[:-1], key.size(-2)), query)
+            if len(shape) > 4:
+                bias = bias.expand(shape).reshape(*batches, *shape[-2:])
+            else:  # with the heads on an axis of their own, they share one mask
+                query, key, value = (t.reshape(*shape[:-2], *t.shape[-2:]) for t in (query, key, value))
             limit = masks.HIDDEN if any(step[0] in ("fill", "keep") for step in steps) else masks.rounding_limit(dtype)
             query, bias, _ = masks.settle_hidden_rows(query, bias, limit, if_empty=math.nan)
             bias = masks.for_fused_kernels(bias, key.size(-2))
         tensors = [t.to(dtype) if t.stride(-1) == 1 else t.to(dtype).contiguous() for t in (query, key, value)]
-        query, key, value = tensors if has_heads else (t[None] for t in tensors)
+        query, key, value = (t[(None,) * (4 - t.ndim)] for t in tensors)
         if cap is None:
             result = attend(query, key, value, bias, dropout_p, is_causal, scale=scale)
         else:
             result = flex.soft_capped_attention(query, key, value, bias, is_causal, scale, cap)
-    return result if has_heads else result[0]
+    return result.reshape(*batches, *result.shape[-2:])
 
 
-def _bias(steps: list[BiasStep], shape: Sequence[Any], query: Tensor) -> Tensor:
-    """It is as small as broadcasting allows, and in the query's dtype unless that would round it."""
+def _bias(steps: list[BiasStep], shape: Sequence[Any], query: Tensor) -> tuple[Tensor, Sequence[Any]]:
+    """With the scores' last shape. It is as small as broadcasting allows, and in the query's dtype if that is exact."""
     is_exact = [step.operand.dtype for step in steps if step.kind == "add"] in ([], [query.dtype])
     is_exact &= all(
         step.kind != "scale" and not -math.inf < step.amount < torch.finfo(query.dtype).min for step in steps
@@ -230,12 +244,12 @@ def _bias(steps: list[BiasStep], shape: Sequence[Any], query: Tensor) -> Tensor:
     bias = query.new_zeros((1,) * len(shape), dtype=query.dtype if is_exact else wide(query.dtype))
     for kind, operand, amount in steps:
         if kind == "view":
-            bias = bias.expand(shape).reshape(operand)
-            shape = bias.shape
+            viewed = bias.expand(shape).reshape(operand)
+            bias, shape = bias.reshape((1,) * viewed.ndim) if bias.numel() == 1 else viewed, viewed.shape
         elif kind == "scale":
             bias = bias * amount
         elif kind == "add":
             bias = bias + operand
         else:
             bias = torch.where(operand, amount, bias) if kind == "fill" else torch.where(operand, bias, amount)
-    return bias
+    return bias, shape
