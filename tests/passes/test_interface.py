@@ -219,3 +219,16 @@ def test_a_module_stays_a_module_and_survives_a_copy():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(tk.ToolkitError, match=message):
         call()
+
+
+@pytest.mark.contract
+def test_a_view_of_a_padded_buffer_reads_the_layout_that_was_written():
+    def stacked(q, k, v):
+        for step in range(1, 9):
+            q = q * (1 + step / 64) + step
+        return torch.stack([q, k, v]).permute(1, 3, 0, 2, 4).reshape(-1, 288) * 2
+
+    args = [torch.randn(4, 49, 3, 32).transpose(1, 2) for _ in range(3)]
+    idle = passes.graph_pass(lambda graph: 0, name="idle")
+    got = tk.emulate(passes.apply(stacked, [idle]), *(each.bfloat16() for each in args), target="h100")
+    torch.testing.assert_close(got, stacked(*(each.bfloat16().double() for each in args)).bfloat16())

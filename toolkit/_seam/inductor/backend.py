@@ -1,6 +1,5 @@
 """Inductor as a backend: its options, heuristics and slots for passes, and the wrappers that it loads."""
 
-import contextlib
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import codecache, compile_fx, config
+from torch._inductor import codecache, compile_fx, config, ir
 from torch._inductor.choices import InductorChoices
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import CompiledFxGraph
@@ -146,6 +145,21 @@ def with_passes(options: Mapping[str, Any], passes: Sequence[NamedPass], digest:
     return options
 
 
+def keep_viewed_layouts(patches: Patches) -> None:
+    """Inductor takes a view's strides from a padded buffer that it may yet lay out in another order.
+
+    The view then reads wrong elements, or past the end. Passes change layouts, and must not run into that.
+    """
+
+    @patches.around(ir.View, "create")
+    def create(original: Any, *args: Any, **kwargs: Any) -> Any:
+        view = original(*args, **kwargs)
+        buffer = getattr(view.data, "data", None) if isinstance(view, ir.ReinterpretView) else None
+        if isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.layout, ir.FlexibleLayout):
+            buffer.freeze_layout()
+        return view
+
+
 def note_in_cache(text: str) -> None:
     """From a post-grad pass: keep text with the graph, for `Backend.on_note` to get now and at each cache hit.
 
@@ -215,7 +229,8 @@ class Backend:
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """Inductor's `inner_compile`: from a forward or backward graph to its loaded wrapper."""
         loaded_before = {id(module) for module in codecache.PyCodeCache.modules}
-        with contextlib.ExitStack() as stack:
+        with Patches() as stack:
+            keep_viewed_layouts(stack)
             if self.choices:  # a thread reads the option `inductor_choices_class` only once
                 stack.enter_context(V.set_choices_handler(self.choices))
                 settings: Any = torch.compiler.config

@@ -8,7 +8,7 @@ import torch
 from torch._inductor import async_compile, compile_fx
 from torch.fx import Graph, GraphModule, Node
 
-from toolkit._seam.inductor.backend import NamedPass, change_options, with_passes
+from toolkit._seam.inductor.backend import NamedPass, change_options, keep_viewed_layouts, with_passes
 from toolkit._seam.inductor.graph_edits import copy_attributes
 from toolkit.patching import Patches
 
@@ -72,6 +72,7 @@ def compile_function(
     options = {**options, **_UNCACHED, "triton.cudagraphs": False}
     settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
     settings["enable_autograd_cache"] = False
-    with torch._functorch.config.patch({**settings, "enable_remote_autograd_cache": False}):
+    with torch._functorch.config.patch({**settings, "enable_remote_autograd_cache": False}), Patches() as patches:
+        keep_viewed_layouts(patches)
         module = GraphModule(torch.nn.Module(), graph)
         return compile_fx.compile_fx(module, list(inputs), config_patches=options, ignore_shape_env=True)  # type: ignore[return-value]
