@@ -98,6 +98,27 @@ def test_warm_caches_serve_the_winners_and_never_mix_two_plans(tuning, tmp_path,
     )
 
 
+@pytest.mark.contract
+def test_a_built_in_pass_leaves_a_warm_start_warm(tuning, tmp_path, monkeypatch):
+    fused, k = Planned(passes.BUILT_IN["fused_attention"]), torch.randn(1, 4, 8)
+    fused.tuned = replace(fused.tuned, platform=tuning.record.platform)
+    attend = lambda k, scale: (k @ k.mT * scale).softmax(-1) @ k
+
+    def work(blocks):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = True
+        counters, found = torch._dynamo.utils.counters["aot_autograd"], []
+        for scale in (0.5, 0.5, 0.25):
+            with warnings.catch_warnings(action="ignore"), fused.install():
+                result = torch.compile(attend, dynamic=False)(k, scale)
+            found.append((counters["autograd_cache_hit"], result, attend(k.double(), scale).float()))
+        return found
+
+    hits, got, expected = zip(*emulated(work), strict=True)
+    assert [each - hits[0] for each in hits] == [0, 1, 1]
+    assert_close(got, expected)
+
+
 def test_what_does_not_apply_warns_or_with_strict_raises(tuning):
     forward, backward = tuning.kernels
     illegal = replace(backward, finalists=(replace(backward.winner, config={**backward.default, "XBLOCK": 3}),))

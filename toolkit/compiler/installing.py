@@ -13,7 +13,7 @@ from torch.fx import Graph
 
 from toolkit._seam.dynamo import frames
 from toolkit._seam.inductor import backend as inductor
-from toolkit._seam.inductor.interception import intercept
+from toolkit._seam.inductor.interception import allow_in_cache, intercept
 from toolkit.compiler.callables import choices_of
 from toolkit.compiler.coverage import STRICT, TuningCoverage
 from toolkit.compiler.plan import Plan, PlannedPass, TunedPlan
@@ -174,3 +174,8 @@ class SharedSwitch(KernelSwitch):
 def run_pass(planned: PlannedPass, graph: Graph) -> None:
     for problem in planned(graph).problems:
         warnings.warn(problem, ToolkitWarning, stacklevel=1)
+    for node in graph.nodes:
+        # A closure may hold what the graph does not show, and so may a function of the user's.
+        is_built_in = str(getattr(node.target, "__module__", "")).startswith("toolkit.passes.builtin.")
+        if is_built_in and not getattr(node.target, "__closure__", None):
+            allow_in_cache(node)

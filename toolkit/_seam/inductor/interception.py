@@ -63,6 +63,11 @@ def intercept(
             _compiling.hits = None
 
 
+def allow_in_cache(node: torch.fx.Node) -> None:
+    """AOTAutograd caches no graph that calls an unknown function. The backend's digest must cover this one's code."""
+    node.meta.update(is_wrapped=True, user_cache_hash="in the backend's digest")
+
+
 def _just_in_time(backend: Backend, compile: Callable[..., Any]) -> Any:
     hits, settings = _compiling.hits, torch.compiler.config
     assert hits is not None and backend.on_wrapper
