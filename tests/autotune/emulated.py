@@ -97,7 +97,7 @@ class EmulatedGpu(Gpu):
         time_us = self.run(launch, float("inf"))
         return lambda: time_us
 
-    def run_ahead(self, call, host_us):
+    def run_to_end(self, call):
         call()
 
     def allocated_bytes(self):

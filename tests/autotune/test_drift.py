@@ -85,3 +85,18 @@ def test_a_nudge_is_one_step_spares_whole_numbers_and_is_undone(device, dtype):
     assert values.tolist() == [1.5 - step, -1.5 + step, 3, 0, -math.inf, 1.5] and indices.tolist() == [0, 1, 2]
     state.restore()
     assert torch.equal(torch.autograd.grad(squares.sum(), values)[0], 2 * before)
+
+
+@pytest.mark.parametrize(("dtype", "added", "allowed"), [(torch.bfloat16, 0, True), (torch.float32, 0.5, False)])
+def test_a_gradient_that_is_zero_in_theory_may_hold_any_rounding(dtype, added, allowed):
+    torch.manual_seed(0)
+    q, k, v, bias = leaves = [torch.randn(size, 16, requires_grad=True) for size in (64, 64, 64, 1)]
+
+    def step(dtype=torch.float32):
+        scores = (q.to(dtype) @ (k + bias).to(dtype).T) / 4
+        return [*torch.autograd.grad((scores.softmax(-1) @ v.to(dtype)).float().square().sum(), leaves)]
+
+    results = step(dtype)
+    results[-1] = results[-1] / 8 + added
+    move = judge_of(step, *leaves)(results)
+    assert move.allowed == allowed and move.difference > 100

@@ -237,6 +237,8 @@ def test_winners_share_one_compilation_and_the_rest_are_tried_while_there_is_tim
 def test_a_pass_that_spoils_the_step_is_found_among_the_winners(effect, status):
     found, statuses = search(Table({"a": (-5, 0), "bad": effect}), {"a": 5, "bad": 9})
     assert found.kept == ("a",) and statuses == {"a": "faster", "bad": status}
+    found, statuses = search(Table({"a": (-5, 0), "bad": effect}, compilations=0), {"a": 9, "bad": 5})
+    assert found.kept == ("a",) and statuses == {"a": "faster", "bad": status if effect else "not tried"}
 
 
 @pytest.mark.parametrize(

@@ -178,10 +178,10 @@ class FunctionBuild:
         self._builder.state.restore()
         return partial(self._call, kernels, None)
 
-    def launch_times(self, host_us: float) -> list[tuple[GeneratedKernel, float]]:
+    def launch_times(self) -> list[tuple[GeneratedKernel, float]]:
         """Each launch of one step, with its time in µs."""
         gpu, watches = self._builder.gpu, []
-        gpu.run_ahead(self._watched(lambda kernel, launch, _: watches.append((kernel, gpu.stopwatch(launch)))), host_us)
+        gpu.run_to_end(self._watched(lambda kernel, launch, _: watches.append((kernel, gpu.stopwatch(launch)))))
         return [(kernel, read()) for kernel, read in watches]
 
     def activation_bytes(self) -> int:

@@ -92,7 +92,7 @@ def _tune_on_gpu(
     _check_work(launched, steps.changes)
     for build in everyone if steps.is_model else ():
         own_kernels = [one for one in launched if owners[one.kernel.key] is build]
-        batches.set_stakes(own_kernels, steps.launch_times(build), rates_of(session.target).bytes_per_us)
+        batches.set_stakes(own_kernels, build.launch_times(), rates_of(session.target).bytes_per_us)
     tasks = generated.make_tasks(launched, settings, axes, own.kernels)
     if ranks.is_first():
         with ranks.leading() as announce:

@@ -62,7 +62,7 @@ def compare(
         model, args, backward = make()
         default = _step(plain := torch.compile(model, dynamic=False), model, args, backward)
         limit: dict[str, Any] = {"memory_gb": _LEAN_SHARE * _peak_gb(default)} if lean else {}
-        turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "run_ahead")
+        turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "run_to_end")
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
         turns.one_at_a_time(patches, TuningSession, "_search_batch")
         peaks = [0]

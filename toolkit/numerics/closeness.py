@@ -35,6 +35,9 @@ _GROWTH = 1.5
 APPROXIMATION_ERROR = 1e-3
 # Each kernel has been checked closely by itself. Rounding differences grow through a deep model, so this is wide.
 WHOLE_FUNCTION_DIFFERENCE = 0.1
+# A result that one rounding of the inputs moves this far may be all rounding. If so, it may move by this share of a
+# typical result.
+ONLY_ROUNDING, NEGLIGIBLE_SHARE = 0.5, 0.02
 # Below this scale, which is the root mean square of a result, its atol shrinks.
 SMALL_SCALE = 0.01
 # One element in this many may fall on the other side of a jump. More than that means another rule for ties.

@@ -20,6 +20,13 @@ def typical_size(values: torch.Tensor) -> float:
     return float(sample.median()) if sample.numel() else 0.0
 
 
+def root_mean_square(values: torch.Tensor) -> float:
+    """Of the finite values."""
+    sizes = (piece.abs() if piece.is_complex() else piece for piece in pieces(values.detach()))
+    norms = (float(torch.linalg.vector_norm(each.double().nan_to_num(0, 0, 0))) for each in sizes)
+    return math.hypot(*norms) / math.sqrt(values.numel() or 1)
+
+
 def relative_difference(
     got: Sequence[torch.Tensor],
     expected: Sequence[torch.Tensor],

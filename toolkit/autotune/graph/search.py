@@ -66,7 +66,8 @@ class GraphSearch:
         if winners := self._winners():
             together = self._try(winners, force=self.best is None)
             if self.best is not together and len(winners) > 1 and not (self.best is None and _is_too_large(together)):
-                self._add_each(winners)
+                self._try(winners[:1], force=self.best is None)
+                self._add_each(winners[1:])
         if not self._fits(self.best):
             self._fit(winners)
         assert self.best is not None
@@ -83,6 +84,8 @@ class GraphSearch:
                 rows[place] = replace(row, status="saves memory")
             elif not row.kept and self.best and row.name in self.best.trial.changes:
                 rows[place] = replace(row, status="superseded", reason="another pass has taken its places")
+            elif row.name in self._winners():
+                rows[place] = replace(row, reason="the step failed or lost with all winners, and the budget is spent")
             elif row.status == "not tried" and row.gain_us is not None:
                 rows[place] = replace(row, status="no gain")
         return tuple(sorted(rows, key=lambda row: (not row.kept, not row.matches, -(row.gain_us or 0))))

@@ -20,7 +20,6 @@ from toolkit.autotune.select.final_comparison import Drift, Labelled
 from toolkit.autotune.settings import Settings
 from toolkit.compiler.plan import Plan
 from toolkit.errors import ToolkitError
-from toolkit.kernels.generated import GeneratedKernel
 from toolkit.passes import ALTERNATIVES, BUILT_IN
 from toolkit.passes.applying import planned
 from toolkit.passes.definition import DEFINED
@@ -135,9 +134,6 @@ class StepTuner:
             self._builds.pop(changes, None)
         return step
 
-    def launch_times(self, build: FunctionBuild) -> list[tuple[GeneratedKernel, float]]:
-        return build.launch_times(min(1e5, 40.0 * build.launches.total()))
-
     def _guarded(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
@@ -183,7 +179,7 @@ class StepTuner:
     def _promising(self, step: StepTrial) -> list[str]:
         if not (self._settings.searches_options and self.is_model):
             return []
-        launches = [(kernel.category, time_us) for kernel, time_us in self.launch_times(self._builds[step.changes])]
+        launches = [(kernel.category, time_us) for kernel, time_us in self._builds[step.changes].launch_times()]
         step_us = (step.gpu or step.step).median_us
         return ranks.agreed(options.promising(launches, self._target, step_us, self._plan.options))
 
@@ -282,7 +278,8 @@ class StepTuner:
         row = replace(
             row, gain_us=record.tuned.median_us - graphed.median_us, step_us=graphed.median_us, peak_bytes=peak
         )
-        if peak > self._limit or not is_faster(graphed, record.tuned):
+        # A step that waits for the host varies so much that even a large gain would count as a tie.
+        if peak > self._limit or graphed.median_us >= record.tuned.median_us:
             return replace(
                 record, changes=(*record.changes, replace(row, status="too large") if peak > self._limit else row)
             )

@@ -13,6 +13,8 @@ from toolkit.autotune.jobs import Launchable
 from toolkit.errors import ToolkitError
 from toolkit.records.timing import Timing
 
+_LAUNCH_US = 300  # more than a busy host takes for a launch and two events
+
 
 class LaunchTimedOut(Exception):
     """A launch has not ended in time. Only the end of the process stops it."""
@@ -75,14 +77,13 @@ class Gpu:
     def stopwatch(self, launch: clock.Work) -> Callable[[], float]:
         """Launch. What it returns gives the launch's time in µs, once the GPU is done."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stall_gpu(_LAUNCH_US)  # or a short kernel's time would be the host's
         start.record()
         launch()
         end.record()
         return lambda: 1e3 * start.elapsed_time(end)
 
-    def run_ahead(self, call: clock.Work, host_us: float) -> None:
-        """Run with the GPU held back at first, so that no launch has to wait for the host."""
-        stall_gpu(2 * host_us)
+    def run_to_end(self, call: clock.Work) -> None:
         call()
         torch.cuda.synchronize()
 

@@ -1,6 +1,7 @@
 """Checks a function's winners together, times them beside the default compilation, and keeps the faster."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -59,9 +60,20 @@ class Drift:
         moves = []
         for label in far:
             difference, rounding = differences[label], roundings.get(label, 0.0)
-            moves.append(Move(difference, difference <= closeness.allowed_drift(noise[label], rounding), rounding))
+            allowed = difference <= closeness.allowed_drift(noise[label], rounding)
+            allowed = allowed or (rounding > closeness.ONLY_ROUNDING and self._is_negligible(label, difference))
+            moves.append(Move(difference, allowed, rounding))
         largest = Move(max(differences.values(), default=0.0))
         return ranks.largest(max(moves, key=_severity, default=largest), _severity)
+
+    def _is_negligible(self, label: str, difference: float) -> bool:
+        """A key bias has no gradient in theory, and a fused attention leaves it more rounding than float32 maths."""
+        moved = difference * self._sizes.get(label, math.inf)
+        return moved <= closeness.NEGLIGIBLE_SHARE * statistics.median_low(self._sizes.values())
+
+    @cached_property
+    def _sizes(self) -> dict[str, float]:
+        return {label: distances.root_mean_square(result) for label, result in self._expected.items()}
 
     @cached_property
     def _roundings(self) -> dict[str, float]:

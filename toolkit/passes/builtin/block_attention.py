@@ -74,8 +74,13 @@ def _replace_written(node: Node) -> bool:
         return False
     if not _fits(query, key.mT if options["keys_last"] else key, values, options["dtype"], dropout, scale):
         return False
-    replace(node, attention, *operands, bias, **options, attend=attend_in_blocks)
+    replace(node, written_in_blocks, *operands, bias, **options)
     return True
+
+
+def written_in_blocks(*args: Any, **kwargs: Any) -> Tensor:
+    """FX cannot write a function out as an argument of a node."""
+    return attention(*args, **kwargs, attend=attend_in_blocks)
 
 
 def _fits(query: Tensor, key: Tensor, values: Tensor, dtype: torch.dtype, dropout: float, scale: float | None) -> bool:
