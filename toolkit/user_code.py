@@ -16,6 +16,7 @@ from torch import fx
 from toolkit.records.kernel import Place
 
 TORCH, TOOLKIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/"
+LAYERS = f"{TORCH}nn/modules/"
 _LIBRARIES = (str(Path(TORCH).parent), str(Path(re.__file__).parents[1]))
 _COMPILER = (
     TORCH,
@@ -33,7 +34,7 @@ def is_users(file: str) -> bool:
 
 
 def place_of(frames: Iterable[tuple[str, Any, str | None]]) -> Place | None:
-    """The innermost of (file, line, text), outermost first, that is not the compiler's; else the innermost.
+    """The innermost of (file, line, text), outermost first, that is not the compiler's; else a torch layer's, or any.
 
     Unlike `is_users`, this takes a library's line: a model's ops are written where its layers are.
     """
@@ -41,7 +42,7 @@ def place_of(frames: Iterable[tuple[str, Any, str | None]]) -> Place | None:
     own = [frame for frame in stack if not _is_compilers(frame[0])]
     if not stack:
         return None
-    file, line, text = (own or stack)[-1]
+    file, line, text = (own or [frame for frame in stack if frame[0].startswith(LAYERS)] or stack)[-1]
     return Place(file_label(file), int(line or 0), (text or "").strip())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from toolkit import machine
+from toolkit._seam.dynamo.modules import keep_layers_lines
 from toolkit._seam.inductor import backend
 from toolkit._seam.inductor.watching.handwritten import refuse_gluon_in_graphs
 from toolkit.compiler.call import Call
@@ -60,6 +61,7 @@ def compile(
 def lay_over(patches: Patches, options: Mapping[str, Any], cuda_graphs: bool = False) -> None:
     """A tool's options also reach the functions that the call compiles by itself."""
     refuse_gluon_in_graphs(patches)
+    keep_layers_lines(patches)
     # CUDA graphs change how kernels are launched, not what they are, and they need a real GPU.
     backend.lay_over(patches, options if cuda_graphs else {**options, "triton.cudagraphs": False})
 
