@@ -183,8 +183,12 @@ def _line_origins(
         next((o for o in draft.origins if re.search(r"mm|conv|attention|triton_kernel", o.op)), None) if whole else None
     )
     found = []
-    for number, line in enumerate(source.split("\n"), 1):
+    users: dict[str, Origin | None] = {}
+    # Last line first: a variable that Inductor made for no node belongs to the line that uses it.
+    for number, line in reversed(list(enumerate(source.split("\n"), 1))):
         named = re.search(r"tmp\d+", line) if _ASSIGNED.match(line) or "device_assert" in line else None
-        origin = by_line.get(number) or (draft.variables.get(named[0]) if named else None) or op
+        name = found_name[0] if (found_name := re.search(r"\baccum\d+", line) or named) else ""
+        origin = by_line.get(number) or draft.variables.get(name) or op or users.get(name)
+        users |= dict.fromkeys(re.findall(r"tmp\d+", line) if origin else (), origin)
         found.append(position.get(origin.node) if origin and line.strip() else None)
-    return tuple(found)
+    return tuple(reversed(found))

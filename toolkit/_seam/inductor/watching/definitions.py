@@ -116,8 +116,10 @@ class KernelWatcher:
         if isinstance(kernel, TritonTemplateKernel):
             return  # a template indexes by hand, so its text says more than its epilogue's indices
         for part in parts:
+            # A buffer that a later op of the same kernel overwrites in place is never stored.
+            unstored = part.removed_buffers | part.inplaced_to_remove
             for argument, kind, buffer, index, variable, in_reduction, node in vars(part).get("toolkit_accesses", ()):
-                if argument in new.tensor_bytes and (kind == "load" or buffer not in part.removed_buffers):
+                if argument in new.tensor_bytes and (kind == "load" or buffer not in unstored):
                     access = self.describe(argument, kind, buffer, sizes.index_of(part, buffer, index, in_reduction))
                     new.accesses.append((access, variable, self.origins.known.get(node)))
 

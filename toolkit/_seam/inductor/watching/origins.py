@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 from torch._inductor import graph, ir, loop_body, lowering
-from torch._inductor.codegen import common
+from torch._inductor.codegen import common, triton
 from torch._inductor.virtualized import V
 
 from toolkit._seam.inductor.watching.names import op_name
@@ -65,6 +65,12 @@ class Origins:
             variable = original(cse, *args, **kwargs)
             vars(V.kernel).setdefault("toolkit_variables", {})[variable.name] = self.current()
             return variable
+
+        @patches.around(triton.TritonKernel, "partial_accumulate")
+        def label_accumulator(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:
+            name = f"accum{len(kernel.saved_partial_accumulate)}"  # a mix-order reduction's sum over its rows
+            vars(kernel).setdefault("toolkit_variables", {})[name] = self.current()
+            original(kernel, *args, **kwargs)
 
     def current(self) -> fx.Node | None:
         """The node whose code is being generated. A reduction or store belongs to the node that made the buffer."""
