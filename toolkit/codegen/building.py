@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from toolkit.codegen import line_maps
+from toolkit.codegen import configs, line_maps
 from toolkit.errors import ToolkitError, fp64_cause
 from toolkit.records.kernel import Binary, KernelRecord, Width
 from toolkit.records.target import Target
@@ -60,11 +60,13 @@ def _build(kernel: KernelRecord, target: Target) -> Built:
     from toolkit.triton_configs import config_dict
 
     setup.use_private_caches(patching.Patches(), "inductor")
+    if kernel.config_basis == "chosen" and (reason := configs.why_wrong(kernel)):
+        raise ToolkitError(f"{kernel.name:.60} cannot take this config: {reason}.")
     loaded = autotuners.load(kernel.module, kernel.function)
     # A record keeps a setting such as a dtype as text. The module has the object.
-    configs = autotuners.describe(loaded).configs
-    same = (config for config in configs if kernel_records.settings(config) == kernel.config)
-    config = next(same, {**config_dict(configs[0]), **kernel.config})
+    candidates = autotuners.describe(loaded).configs
+    same = (config for config in candidates if kernel_records.settings(config) == kernel.config)
+    config = next(same, {**config_dict(candidates[0]), **kernel.config})
     output = output_of(autotuners.compile_config(loaded, config))
     used = binaries.resources(output)
     stages = {name: line_maps.without_paths(text) for name, text in output.stages.items()}
