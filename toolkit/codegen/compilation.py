@@ -1,6 +1,7 @@
 """What `tk.inspect` returns."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any
 
 from toolkit.codegen import findings
 from toolkit.codegen.kernel import Kernel, complete
-from toolkit.errors import ToolkitError
+from toolkit.codegen.sameness import program_change
+from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records import display
 from toolkit.records.base import Result
 from toolkit.records.code import Code
@@ -114,11 +116,16 @@ class Compilation(Result[CompilationRecord]):
     def retarget(self, target: Any) -> "Compilation":
         """The same call inspected for another GPU. For this, a compilation keeps the function and its arguments.
 
+        The function runs again, with its variables as they are now. It warns if that gives another program.
+
         >>> tk.diff(c, c.retarget("a100"))
         """
         if self._again is None:
             raise ToolkitError("A loaded compilation has no function to compile again. Inspect it with that target.")
-        return self._again(target)
+        other = self._again(target)
+        if change := program_change(self.record, other.record):
+            warnings.warn(change, ToolkitWarning, stacklevel=2)
+        return other
 
     def table(self) -> "display.DataFrame":
         """A row a kernel, in the order of `kernels`."""
