@@ -8,6 +8,7 @@ from typing import Any
 from toolkit.errors import ToolkitError
 from toolkit.records.tuning import DEFAULT, KernelTuning, Trial, TuningRecord
 from toolkit.views import figures
+from toolkit.views.plain import cell
 from toolkit.views.tuning import default_name, origin, short_name, time_us
 
 _RESOURCES = ("registers", "occupancy", "spills", "shared_bytes", "load_bytes")
@@ -81,8 +82,12 @@ def heatmap(
     marks = [(kernel.default if variant == DEFAULT else None, default_name(record), figures.RED, "--")]
     if kernel.winner and kernel.winner.variant == variant:
         marks.insert(0, (kernel.winner.config, "winner", "black", "-"))
+    unit, labels = "registers" if figure_name == "registers" else "µs", []
     for config, label, colour, style in marks:
         if config is not None and config.get(x) in columns and config.get(y) in rows:
+            # The cell may hold another trial's figure, so the legend gives this one's.
+            own = next((getattr(trial, figure_name) for trial in trials if trial.config == config), None)
+            labels.append(f"{label}: {cell(own)} {unit}" if own else label)
             left, bottom = columns.index(config.get(x)) - 0.5, rows.index(config.get(y)) - 0.5
             corners = [left, left + 1, left + 1, left, left], [bottom, bottom, bottom + 1, bottom + 1, bottom]
             axes.plot(*corners, style, color=colour, linewidth=2.5, label=label, clip_on=False, zorder=5)
@@ -90,11 +95,12 @@ def heatmap(
     axes.set_yticks(range(len(rows)), [figures.literal(str(value)) for value in rows], fontsize=8)
     axes.set(xlabel=figures.literal(x), ylabel=figures.literal(y))
     rest = ", ".join(name for name in spare if len(values[name]) > 1)
-    unit = "registers" if figure_name == "registers" else "µs"
     bar = figure.colorbar(image, extend="max" if max(known) > high else "neither")
     bar.set_label(figures.literal(f"{unit}, least over {rest}" if rest else unit), fontsize=9)
     figures.plain_log(bar.ax.yaxis)
     figures.legend(axes)
+    for entry, label in zip(axes.get_legend().get_texts() if labels else (), labels, strict=True):
+        entry.set_text(label)
     return figure
 
 
