@@ -30,7 +30,7 @@ def new_page(browser):
 
     def opened(**options):
         clipboard = ["clipboard-read", "clipboard-write"]
-        contexts.append(browser.new_context(viewport={"width": 1300, "height": 1200}, permissions=clipboard, **options))
+        contexts.append(browser.new_context(viewport={"width": 1280, "height": 1200}, permissions=clipboard, **options))
         page = contexts[-1].new_page()
         page.set_default_timeout(120_000)
         page.on("console", lambda said: said.type == "error" and errors.append(f"{said.text} at {said.location}"))

@@ -6,6 +6,26 @@ import pytest
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs the dev extra").expect
 
+# Playwright's own wait looks less and less often, and so adds up to a second to each compilation.
+_SETTLED = """async (root) => {
+    for (const start = Date.now(); root.ariaBusy !== "false"; await new Promise((go) => setTimeout(go, 20)))
+        if (Date.now() - start > 120_000) throw new Error("The explorer is still busy.");
+}"""
+_CUT_OFF = """(root) => {
+    const clips = (e) => e === root || ["hidden", "clip"].includes(getComputedStyle(e).overflowX);
+    const boxes = [root, ...root.querySelectorAll(":not(svg, svg *, input, select)")];
+    const cut = boxes.filter((e) => clips(e) && e.scrollWidth > e.clientWidth + 1);
+    const labels = [...root.querySelectorAll(".tkx-chart svg > text")];
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom - 1 && b.top < a.bottom - 1;
+    for (const label of labels) {
+        const [own, chart] = [label, label.parentNode].map((e) => e.getBoundingClientRect());
+        const leaves = own.left < chart.left || own.right > chart.right || own.bottom > chart.bottom;
+        const touches = labels.some((other) => other !== label && meet(own, other.getBoundingClientRect()));
+        if (leaves || touches) cut.push(label);
+    }
+    return cut.map((e) => e.textContent.slice(0, 80));
+}"""
+
 
 class Reader:
     def __init__(self, root):
@@ -16,7 +36,7 @@ class Reader:
         return self.root.locator(selector, has_text=text)
 
     def settled(self):
-        expect(self.root).to_have_attribute("aria-busy", "false")
+        self.root.evaluate(_SETTLED)
         return self
 
     def click(self, selector, text=None):
@@ -25,7 +45,8 @@ class Reader:
 
     def choose(self, menu, text):
         control = self(f'select[aria-label="{menu}"]')
-        control.select_option(label=control.locator("option", has_text=text).first.text_content())
+        labels = control.locator("option").all_text_contents()
+        control.select_option(label=next(label for label in labels if text in label))
         return self.settled()
 
     def chosen(self, menu):
@@ -33,7 +54,8 @@ class Reader:
 
     def fill(self, selector, text):
         self(selector).fill(text)
-        self(selector).press("Tab")
+        if "[name=" in selector:  # a config's field acts when it is left, and the others as they are typed in
+            self.root.page.keyboard.press("Tab")
         return self.settled()
 
     def stage(self, side, name):
@@ -53,8 +75,19 @@ class Reader:
         colours = self.root.evaluate("e => [getComputedStyle(e).backgroundColor, getComputedStyle(e).color]")
         return [sum(map(int, re.findall(r"\d+", colour)[:3])) / 3 for colour in colours]
 
-    def copied(self):
+    def copy(self, button):
+        expect(self.click("button", button)("button", "Copied")).to_be_visible()
         return self.root.evaluate("() => navigator.clipboard.readText()")
+
+    def text(self, selector):
+        return " ".join(self(selector).all_text_contents())
+
+    def focus(self):
+        return self.root.evaluate("() => document.activeElement.name || document.activeElement.ariaLabel")
+
+    def cut_off(self):
+        """What overflows a box that cannot scroll, and the labels that leave their chart or touch one another."""
+        return self.root.evaluate(_CUT_OFF)
 
 
 def open_file(page, path):

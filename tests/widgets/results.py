@@ -14,6 +14,8 @@ from toolkit.records.tuning import Finalist, Trial
 
 RMS_NORM = Path(toolkit.__file__).parent / "benchmarks" / "landscapes" / "rms_norm.json"
 ADD_RELU = Path(__file__).parent.parent / "samples" / "compilation.v1.json"
+# Its winner is rewritten, and like all files of the first release it lacks the winner's helpers.
+CROSS_ENTROPY = Path(__file__).parent / "cross_entropy.json"
 
 
 def chain(length):
@@ -52,7 +54,7 @@ def crowded():
         trials=tuple(trials),
         default=trials[1].config,
         finalists=(Finalist(best.config, "peel", Timing.of([5.0])),),
-        source="def k(x):\n    slow(x)\n    store(x)",
-        winning_source="def k(x):\n    head(x)\n    fast(x)\n    store(x)",
+        source="def k(x, A: int, B: int, C: int):\n    slow(x)\n    store(x)",
+        winning_source="def k(x, A: int, B: int, C: int):\n    head(x)\n    fast(x)\n    store(x)",
     )
     return replace(t, kernels=(kernel,))

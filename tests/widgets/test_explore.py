@@ -1,15 +1,20 @@
 """The explorers' Python side: what it refuses, what it says of a real graph, and the cell magic."""
 
 import json
+import re
+import runpy
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import toolkit as tk
+from tests.course import WIDGET
 from tests.widgets import results
+from toolkit._seam.inductor.preamble import IMPORTS
 from toolkit.views import fusion, stages
-from toolkit.widgets import compilations
+from toolkit.widgets import compilations, pasting
 from toolkit.widgets.compilations import ExplorableCompilation
 from toolkit.widgets.explorable import answers
 
@@ -51,6 +56,51 @@ def test_many_kernels_are_compiled_as_they_are_shown(compilation, monkeypatch):
     assert subject.answer("overview")["uncompiled"] == len(compilation.kernels) - 1 > 0
     subject.act("complete", view, None)
     assert subject.answer("overview")["uncompiled"] == 0
+
+
+def test_a_config_that_does_not_fit_the_new_target_is_dropped_with_the_reason(compilation):
+    subject, view = ExplorableCompilation(compilation), {"kernel": 0}
+    subject.act("configure", view, {"num_warps": "32"})
+    subject.act("retarget", view, "mi300x")  # its warps have 64 threads
+    (notice,) = subject.answer("overview")["notices"]
+    assert notice.startswith("Your num_warps=32 for") and "is dropped" in notice and "1,024 threads" in notice
+
+
+@pytest.mark.contract
+def test_the_sums_of_a_mix_order_reduction_lead_to_the_line_of_a_torch_layer():
+    with torch.device("meta"):
+        model, x = torch.nn.Sequential(torch.nn.LayerNorm(768)), torch.empty(65536, 768, requires_grad=True)
+    (kernel,) = tk.inspect(model, x, target="h100", backward=True).graphs[1].kernels
+    origins = [line.origin for line in kernel.listing().lines if re.search(r"accum\d|tl\.sum\(.*, 0\)", line.text)]
+    assert len(origins) > 4 and len({origin.node for origin in origins}) == 2  # the gradients of weight and bias
+    assert {(origin.op, origin.place.file) for origin in origins} == {("aten.sum.dim_IntList", "normalization.py")}
+
+
+@pytest.mark.contract
+def test_pasted_code_imports_what_a_generated_module_does(compilation):
+    ours, theirs = {}, {}
+    exec("\n".join(IMPORTS.values()), ours)
+    exec("\n".join(re.findall(r"(?m)^(?:import|from) .*", compilation.kernels[0].module)), theirs)
+    assert all(ours[name] is theirs[name] for name in IMPORTS.keys() - {"math", "torch"})
+
+
+def test_the_launch_of_a_pasted_winner_covers_every_axis(tmp_path):
+    x, y = torch.randn(70, 130), torch.randn(130, 70)
+    (kernel,) = tk.inspect(lambda x, y: x.exp() + y.T, x, y, target="h100").kernels
+    tuning, config = tk.load(results.RMS_NORM).record, {"XBLOCK": 32, "YBLOCK": 16, "num_warps": 4}
+    winner = replace(tuning.kernels[0].winner, config=config)
+    code = pasting.winner_code(tuning, replace(tuning.kernels[0], source=kernel.source, finalists=(winner,)))
+    (tmp_path / "pasted.py").write_text(code)
+    launch, out = runpy.run_path(str(tmp_path / "pasted.py"))["launch"], torch.zeros(70, 130)
+    tk.emulate(torch.compiler.disable(launch), x, y, out)
+    torch.testing.assert_close(out, (x.double().exp() + y.T).float())
+
+
+def test_outside_a_jupyter_server_the_output_is_a_widget_and_its_summary(monkeypatch):
+    pytest.importorskip("anywidget")
+    monkeypatch.delenv("JPY_SESSION_NAME", raising=False)
+    data, _ = tk.explore(results.RMS_NORM)._repr_mimebundle_()
+    assert WIDGET in data and data["text/html"] == tk.load(results.RMS_NORM)._repr_html_()
 
 
 def test_a_typed_setting_is_never_run(compilation, tmp_path):
@@ -112,6 +162,11 @@ def test_with_no_target_the_magic_runs_the_cell_for_real(shell):
     ("cell", "message"),
     [
         ("%%inspect h1000\npass", "did you mean 'h100'"),
+        ("%%inspect torch\npass", "torch is a module, and no GPU. Write %%inspect [TARGET]"),
+        ("%%inspect --backward\npass", "TARGET is cpu, "),
+        ("%%inspect h100 a100\npass", "[-o NAME] [-e]"),
+        ("%%inspect 'h100\npass", "[-o NAME] [-e]"),
+        ("%edit_kernel", "such as c.kernels[0]"),
         ("%%inspect -o 1x\npass", "name of a variable"),
         ("%%inspect\ntorch.ones(1)", "torch.compile"),
         ("%%inspect\n1 / 0", "division by zero"),

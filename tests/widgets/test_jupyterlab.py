@@ -1,4 +1,4 @@
-"""Both explorers and the cell magic in a real JupyterLab. It is one long visit, since each start takes many seconds."""
+"""The explorers and the cell magic in a real JupyterLab. It is one long visit, since each start takes many seconds."""
 
 import json
 import os
@@ -9,32 +9,42 @@ import time
 
 import pytest
 
+from tests.course import ROOT, WIDGET
 from tests.widgets.driving import Reader, expect, open_file
-from tests.widgets.results import RMS_NORM
+from tests.widgets.results import CROSS_ENTROPY
 
 nbformat = pytest.importorskip("nbformat")
 pytest.importorskip("jupyterlab")
 
 CELLS = [
-    f"""%load_ext toolkit
+    """%load_ext toolkit
 import torch
 import toolkit as tk
 
+scale = 2
+
 def layer(x, weight):
-    hidden = torch.rsqrt(x * 2)
+    hidden = torch.rsqrt(x * scale)
     return (hidden @ weight).relu()
 
 x, weight = torch.empty(4096, 1024, device="meta"), torch.empty(1024, 1023, device="meta")
-odd = torch.empty(4095, 1024, device="meta")
-c = tk.inspect(layer, odd, weight, target="h100")
-recorded = tk.load({str(RMS_NORM)!r})
-space = {{"XBLOCK": [128, 1024], "num_warps": [4]}}
+c = tk.inspect(layer, x[:4092], weight, target="h100")
+space = {"XBLOCK": [128, 1024], "num_warps": [4]}
 compiled = tk.tune(lambda x: x + 1, x, target="h100", space=space, variants=False, store=False, progress=False)""",
     "first = tk.explore(c, kernel=0)\nfirst",
-    "tk.explore(recorded)",
+    f"tk.explore({str(CROSS_ENTROPY)!r})",
     "tk.explore(compiled)",
     "%%inspect a100 --explore -o caught\n\nkept = torch.compile(lambda x: x.abs())(x)",
+    f"tk.explore({str(ROOT / 'tests' / 'samples' / 'profile.v1.json')!r})",
+    "%%inspect --fast\npass",
 ]
+# Two rows of the 4,096 that the winner was tuned on.
+CHECK_THE_PASTED_KERNEL = """
+logits, labels, loss = torch.randn(2, 50257).bfloat16(), torch.tensor([7, 50256]), torch.zeros(2)
+pasted = next(value for name, value in globals().items() if name.startswith("triton_red"))
+tk.emulate(pasted, loss, logits, labels, 4096, 50257, grid=(2,), **CONFIG.all_kwargs())
+expected = torch.nn.functional.cross_entropy(logits.double(), labels, reduction="none")
+"""
 
 
 @pytest.fixture
@@ -78,42 +88,62 @@ def command(page, name, **arguments):
     page.evaluate("([name, args]) => jupyterapp.commands.execute(name, args)", [name, arguments])
 
 
+def run_cell(page, code):
+    script = """async (code) => {
+        const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+        return (await kernel.requestExecute({ code }).done).content;
+    }"""
+    reply = page.evaluate(script, code)
+    assert reply["status"] == "ok", reply
+
+
+def output(page, cell):
+    page.evaluate("(cell) => jupyterapp.shell.currentWidget.content.scrollToItem(cell)", cell)
+    return page.locator(f".jp-Cell[data-windowed-list-index='{cell}'] .jp-OutputArea")
+
+
+def explorer(page, cell):
+    return Reader(output(page, cell).locator(".tkx"))
+
+
+def wait_for_the_kernel(page):
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
+
+
 def test_a_visit(lab, new_page, tmp_path):
     page = new_page()
     page.goto(lab)
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
+    wait_for_the_kernel(page)
     command(page, "notebook:run-all-cells")
-    assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_text_contents() == []
+    expect(output(page, 6)).to_contain_text("Write %%inspect [TARGET] [-o NAME] [-e]. TARGET is cpu, ")
+    assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 1
 
-    def explorer(cell):
-        page.evaluate("(cell) => jupyterapp.shell.currentWidget.content.scrollToItem(cell)", cell)
-        return Reader(page.locator(f".jp-Cell[data-windowed-list-index='{cell}'] .tkx"))
-
-    first = explorer(1)
+    first = explorer(page, 1)
     lines_light_their_counterparts(first)
     a_config_recompiles_in_place(first, page)
+    a_block_that_overruns_an_unmasked_kernel_is_refused(first)
+    enter_compiles_and_keeps_the_focus(first)
     a_finding_jumps_to_its_line(first)
-    a_target_recompiles_in_place(first, page)
+    a_target_recompiles_in_place_and_keeps_the_edited_config(first, page)
     the_saved_page_opens_where_the_reader_was(first, page, new_page(), tmp_path)
-    a_recorded_tuning(explorer(2))
-    a_live_tuning_shows_assembly(explorer(3))
-    the_magic(explorer(4), page)
-    assert "relu" in explorer(1).chosen("Kernel"), "another explorer's clicks moved this one"
-
-    paper, ink = first.brightness()
-    assert paper > 200 > 60 > ink
-    command(page, "apputils:change-theme", theme="JupyterLab Dark")
-    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    paper, ink = first.brightness()
-    assert ink > 200 > 60 > paper
+    a_rebound_variable_is_pointed_out(first, page)
+    a_rewritten_winner_runs_as_it_is_pasted(explorer(page, 2), page)
+    a_live_tuning_shows_assembly(explorer(page, 3))
+    the_magic(explorer(page, 4), page)
+    nothing_is_cut_off_at_1280_pixels(page)
+    assert "relu" in explorer(page, 1).chosen("Kernel"), "another explorer's clicks moved this one"
+    the_theme_is_followed(first, page)
+    a_notebook_that_reopens_on_its_kernel_has_live_explorers(page)
+    a_restart_is_announced(page)
+    a_notebook_that_reopens_without_its_kernel_has_the_summaries(page, tmp_path)
 
 
 def lines_light_their_counterparts(e):
     assert e(".tkx-op").all_text_contents() == ["mul", "rsqrt", "mm", "relu"]
-    e.click(".tkx-left .tkx-line", "torch.rsqrt(x * 2)")
+    e.click(".tkx-left .tkx-line", "torch.rsqrt(x * scale)")
     assert "rsqrt(" in e.lit("right") and "program_id" not in e.lit("right")
     e.click(".tkx-right .tkx-line", "rsqrt(")
-    assert e.lit("left") == "hidden = torch.rsqrt(x * 2)" and e(".tkx-op.tkx-lit").all_text_contents() == ["rsqrt"]
+    assert e.lit("left") == "hidden = torch.rsqrt(x * scale)" and e(".tkx-op.tkx-lit").all_text_contents() == ["rsqrt"]
     assert "rsqrt.approx" in e.stage("right", "PTX").lit("right") and "ld.global" not in e.lit("right")
     assert "MUFU.RSQ" in e.stage("right", "SASS").lit("right") and "LDG" not in e.lit("right")
     e.stage("left", "Triton").click(".tkx-right .tkx-line", "LDG")
@@ -125,13 +155,26 @@ def lines_light_their_counterparts(e):
 
 def a_config_recompiles_in_place(e, page):
     before = e.fact("registers")
-    e.fill("input[name=XBLOCK]", "8192")
-    assert e.fact("grid") == ["512"] and e.fact("registers") != before
-    assert python(page, "[first.kernel.config['XBLOCK'], str(first.kernel.registers)]") == [8192, *e.fact("registers")]
+    e.fill("input[name=XBLOCK]", "4096")
+    assert e.fact("grid") == ["1023"] and e.fact("registers") != before and e.focus() == "num_warps"
+    assert python(page, "[first.kernel.config['XBLOCK'], str(first.kernel.registers)]") == [4096, *e.fact("registers")]
     assert "LDG" in e.lines("right") and e('[data-fact="registers"] s').all_text_contents() == before
     e.fill("input[name=XBLOCK]", "100")
-    assert "power of two" in e(".tkx-status").text_content() and e("input[name=XBLOCK]").input_value() == "8192"
+    assert "power of two" in e(".tkx-status").text_content() and e("input[name=XBLOCK]").input_value() == "4096"
     assert e.choose("Config", "(original)").fact("registers") == before
+
+
+def a_block_that_overruns_an_unmasked_kernel_is_refused(e):
+    grid = e.fact("grid")
+    e.fill("input[name=XBLOCK]", "8192")
+    assert "no mask along x, so XBLOCK=8192 would run past the end of its 4,190,208" in e.text(".tkx-status")
+    assert e.fact("grid") == grid and e("input[name=XBLOCK]").input_value() != "8192"
+
+
+def enter_compiles_and_keeps_the_focus(e):
+    e("input[name=XBLOCK]").fill("4096")
+    e.root.page.keyboard.press("Enter")
+    assert e.settled().fact("grid") == ["1023"] and e.focus() == "XBLOCK" and e.text(".tkx-status") == ""
 
 
 def a_finding_jumps_to_its_line(e):
@@ -139,11 +182,22 @@ def a_finding_jumps_to_its_line(e):
     assert "relu" in e.chosen("Kernel") and "tl.load" in e.lit("left") and "LDG" in e.lit("right")
 
 
-def a_target_recompiles_in_place(e, page):
+def a_target_recompiles_in_place_and_keeps_the_edited_config(e, page):
     assert ".target sm_90" in e.stage("right", "PTX").fill(".tkx-right input", ".target").lines("right")
-    e.choose("Target", "A100").fill(".tkx-right input", ".target sm")
+    e.choose("Target", "A100").fill(".tkx-right input", ".TARGET sm")
     assert ".target sm_80" in e.lines("right") and "A100" in e(".tkx-head strong").text_content()
     assert python(page, "[first.result.target.arch, c.target.arch, 'relu' in first.kernel.name]") == [80, 90, True]
+    assert e.text(".tkx-notice") == "Your XBLOCK=4096 for triton_poi_fused_mul_rsqrt_0 is kept."
+    assert e.choose("Kernel", "rsqrt").fact("grid") == ["1023"]
+    e.choose("Config", "(original)").choose("Kernel", "relu")
+
+
+def a_rebound_variable_is_pointed_out(e, page):
+    assert "runs layer again, with its side effects" in e.text(".tkx-head")
+    run_cell(page, "scale = 3")
+    assert e.choose("Target", "H100").text(".tkx-notice") == "" and python(page, "first.result is c")
+    notice = e.choose("Target", "L4").text(".tkx-notice")
+    assert notice.startswith("layer is not the program that it was") and ", 3)` where it had" in notice
 
 
 def the_saved_page_opens_where_the_reader_was(e, page, other_page, folder):
@@ -155,12 +209,13 @@ def the_saved_page_opens_where_the_reader_was(e, page, other_page, folder):
     assert "MUFU.RSQ" in saved.stage("right", "SASS").click(".tkx-op", "rsqrt").lit("right")
 
 
-def a_recorded_tuning(e):
-    e.fill("[aria-label=Filter]", "XBLOCK=64 R0_BLOCK=256 num_warps=32").click(".tkx-body .tkx-trial")
-    assert e.fact("µs in the search") == ["96.5", "65.7"] and e.fact("registers") == ["50", "32"]
-    e.click("button", "Copy the winner")
-    expect(e("button", "Copied")).to_be_visible()
-    assert e.copied().endswith("triton.Config({'XBLOCK': 2, 'R0_BLOCK': 4096}, num_warps=16)")
+def a_rewritten_winner_runs_as_it_is_pasted(e, page):
+    e.fill("[aria-label=Filter]", "XBLOCK=1 R0_BLOCK=2048 num_warps=16 default").click(".tkx-body .tkx-trial")
+    assert e.fact("µs in the search") == ["327.5", "116.3"] and e.fact("registers") == ["32", "58"]
+    run_cell(page, e.fill("[aria-label=Filter]", "").copy("Copy the winner"))
+    run_cell(page, CHECK_THE_PASTED_KERNEL)
+    loss, expected = python(page, "[loss.tolist(), expected.tolist()]")
+    assert loss == pytest.approx(expected, rel=1e-6)
 
 
 def a_live_tuning_shows_assembly(e):
@@ -176,3 +231,50 @@ def the_magic(e, page):
     assert "abs(" in e.click(".tkx-left .tkx-line", "x.abs()").lit("right")
     assert e(".tkx-trail").text_content().startswith("In[5], line 3: kept =")
     assert python(page, "[len(caught.kernels), 'kept' in globals()]") == [1, False]
+
+
+def nothing_is_cut_off_at_1280_pixels(page):
+    assert [explorer(page, cell).cut_off() for cell in (1, 5, 2)] == [[], [], []]
+    e = explorer(page, 2).choose("Across", "variant")
+    assert "block_max+peel_rows+evict_first" in e(".tkx-chart svg > text").all_text_contents() and e.cut_off() == []
+
+
+def the_theme_is_followed(e, page):
+    paper, ink = e.brightness()
+    assert paper > 200 > 60 > ink
+    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    paper, ink = e.brightness()
+    assert ink > 200 > 60 > paper
+
+
+def reopen(page):
+    command(page, "docmanager:save")
+    page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    page.evaluate("async () => void await jupyterapp.commands.execute('docmanager:open', { path: 'visit.ipynb' })")
+    wait_for_the_kernel(page)
+
+
+def a_notebook_that_reopens_on_its_kernel_has_live_explorers(page):
+    reopen(page)
+    e = explorer(page, 1)
+    assert "L4" in e.chosen("Target") and "tt.load" in e.stage("right", "TTIR").lines("right")
+    assert e.text(".tkx-gone") == ""
+
+
+def a_restart_is_announced(page):
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    for cell in (5, 2, 1):
+        expect(output(page, cell)).to_contain_text("Python is gone")
+    e = explorer(page, 1)
+    assert e("[aria-label=Target]").is_disabled() and e("input[name=XBLOCK]").is_disabled()
+    assert "not opened" in e.stage("right", "LLVM").lines("right")
+    assert "tt.load" in e.stage("right", "TTIR").lines("right")
+    assert "not opened" in e.choose("Kernel", "rsqrt").text(".tkx-status") and "relu" in e.chosen("Kernel")
+
+
+def a_notebook_that_reopens_without_its_kernel_has_the_summaries(page, folder):
+    reopen(page)
+    for cell, words in {1: "layer for NVIDIA H100", 2: "2.84x the default compilation", 5: "estimated"}.items():
+        expect(output(page, cell).locator(".toolkit")).to_contain_text(words)
+    assert page.locator(".tkx").count() == 0 and WIDGET not in (folder / "visit.ipynb").read_text()

@@ -5,12 +5,16 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 import toolkit as tk
 from tests.course import ROOT
 from tests.widgets import results
 from tests.widgets.driving import expect, open_file
+from toolkit.autotune.sweep import Sweep
+from toolkit.codegen import Compilation
 from toolkit.records import files
+from toolkit.records.compilation import CompilationRecord
 from toolkit.records.tuning import SweepRecord
 
 pytest.importorskip("anywidget")
@@ -20,15 +24,20 @@ FILTER = "[aria-label=Filter]"
 
 @pytest.fixture
 def opened(new_page, tmp_path):
+    """Takes a file, or a record, which is explored as if it came from one."""
+
     def open_page(source, sass=True, **options):
-        path = source if not hasattr(source, "save") else source.save(tmp_path / "result.json")
-        return open_file(new_page(**options), tk.explore(path).save(tmp_path / "page.html", sass))
+        if isinstance(source, CompilationRecord):
+            source = Compilation(source, live=False)
+        elif isinstance(source, SweepRecord):
+            source = Sweep(source)
+        return open_file(new_page(**options), tk.explore(source).save(tmp_path / "page.html", sass))
 
     return open_page
 
 
 def shown(e):
-    return int(e(".tkx-tally").text_content().split()[0].replace(",", ""))
+    return int(e.text(".tkx-tally").split()[0].replace(",", ""))
 
 
 def test_a_line_is_linked_in_every_stage(opened):
@@ -40,13 +49,15 @@ def test_a_line_is_linked_in_every_stage(opened):
         assert load in lit and not re.search(r"tt\.store|st\.global|STG|aten\.relu", lit), stage
         assert not re.search(r"\.loc\s|#loc|!dbg|//## File", e.lines("left")), stage
     assert e("input[name], [aria-label=Target]").count() == 0, "a page cannot recompile"
+    assert "ld.global" in e.stage("left", "PTX").fill(".tkx-left input", "LD.Global").text(".tkx-found")
+    assert e.copy("Copy as a script") == tk.load(results.ADD_RELU).kernels[0].script()
 
 
 def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
     e = opened(ROOT / "tests" / "samples" / "profile.v1.json")
     assert "estimated" in e(".tkx-head").text_content()
     e.click(".tkx-modules .tkx-body .tkx-trial", "layers.*.up")
-    e.click(".tkx-launches .tkx-body .tkx-trial", re.compile("^(add)?mm "))
+    e.click(".tkx-launches .tkx-body .tkx-trial", re.compile(r"\d(add)?mm "))
     assert (
         "self.up(" in e(".tkx-launch").text_content() and "self.up(" in e.lit("left") and e.chosen("Kernel") == "none"
     )
@@ -55,47 +66,108 @@ def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
     e.choose("Kernel", "gelu")
     assert "gelu" in e(".tkx-launches .tkx-lit").text_content()
     e.click(".tkx-finding", "float32-matmul")
-    assert "mm f32" in e(".tkx-launches .tkx-lit").text_content()
+    assert "mm f32" in e(".tkx-launches .tkx-lit").text_content() and e.cut_off() == []
+
+
+def test_torchs_own_layer_shows_its_lines(opened):
+    with torch.device("meta"):
+        layer, x = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0), torch.empty(8, 4, 16)
+    e = opened(tk.inspect(layer, x, target="h100").record)
+    assert "# transformer.py" in e.lines("left") and "self.self_attn(" in e.lines("left")
+    assert "maximum(" in e.click(".tkx-op", "relu").lit("right") and "self.activation(" in e.lit("left")
+
+
+def gated(x, weight, bias):
+    hidden = x @ weight
+    gate = torch.nn.functional.gelu(hidden + bias)
+    normed = torch.nn.functional.layer_norm(gate.tanh() * hidden, (64,), bias)
+    return normed.softmax(-1).sin()
+
+
+def test_a_line_of_a_backward_kernel_leads_to_the_forward_line(opened):
+    args = [torch.empty(shape, device="meta", requires_grad=True) for shape in ((32, 64), (64, 64), (64,))]
+    e = opened(tk.inspect(gated, *args, target="h100", backward=True).record).choose("Graph", "backward")
+
+    def click_on(text):
+        return e.fill(".tkx-right input", text).click(".tkx-found")
+
+    assert click_on("cos(").lit("left") == "return normed.softmax(-1).sin()"
+    assert e.text(".tkx-trail").startswith("The backward pass of test_saved_pages.py")
+    assert "gelu(" in click_on("erf(").lit("left")
+    # The gradient of `hidden` is stored over a buffer of the norm's, and its last term comes through the gate.
+    assert "gelu(hidden + bias)" in click_on("store(in_out_ptr0").lit("left")
+    assert "no single op" in click_on("program_id").text(".tkx-trail")
 
 
 def test_a_page_saved_without_sass_says_so(opened):
     assert "saved without" in opened(results.ADD_RELU, sass=False).stage("left", "SASS").lines("left")
 
 
-def test_filters_agree_with_pandas(opened):
-    e, trials = opened(results.RMS_NORM), tk.load(results.RMS_NORM).trials
+def test_filters_agree_with_pandas_or_say_what_is_wrong(opened):
+    e, trials = opened(results.CROSS_ENTROPY), tk.load(results.CROSS_ENTROPY).trials
     for typed, query in {
         "registers < 64 spills=0": "registers < 64 and spills == 0",
-        "num_warps=4,8 median_us<=70": "num_warps in (4, 8) and median_us <= 70",
+        "registers<64 AND spills=0, xblock=1": "registers < 64 and spills == 0 and XBLOCK == 1",
+        "num_warps=4,8 median_us<=170 or xblock>=512": "num_warps in (4, 8) and median_us <= 170 or XBLOCK >= 512",
         "xblock!=1,2 occupancy>=50%": "XBLOCK not in (1, 2) and occupancy >= 0.5",
+        "occupancy=56%": "occupancy == 0.5625",
+        "occupancy<=56 occupancy>0.5": "0.5 < occupancy <= 0.5625",
+        "median_us=327.5": "is_default",
+        "variant='Default' && ok": "variant == 'default'",
     }.items():
-        assert 0 < shown(e.fill(FILTER, typed)) == len(trials.query(query)) < len(trials)
-    assert shown(e.fill(FILTER, "registers>9999")) == 0
-    assert "no column regs" in e.fill(FILTER, "regs<4")(".tkx-tally").text_content()
+        assert 0 < shown(e.fill(FILTER, typed)) == len(trials.query(query)) < len(trials), typed
+    assert e.fill(FILTER, "registers>9999").text(".tkx-tally") == "0 of 128 trials: none matches"
+    for typed, words in {
+        "regs<4": "no column regs",
+        "regsiters": 'has the word "regsiters"',
+        "registers<6x": '"6x" is not',
+        "registers=>6": "no comparison",
+        "registers<": "lacks a value",
+        "spills=0 and": "each side",
+        "variant=defualt": "There are: block_max+evict_first",
+    }.items():
+        assert words in e.fill(FILTER, typed).text(".tkx-problem"), typed
+    assert shown(e) == len(trials) and e.text(".tkx-problem").startswith("Not filtered")
 
 
-def test_a_cell_of_the_heat_map_is_its_best_trial(opened):
-    e, trials = opened(results.RMS_NORM), tk.load(results.RMS_NORM).trials
-    e.choose("Across", "num_warps").choose("Up", "R0_BLOCK")
-    best = trials.groupby(["num_warps", "R0_BLOCK"]).median_us.min()
-    cells = sorted(map(float, e(".tkx-tile title").all_text_contents()))
-    assert cells == pytest.approx(sorted(best), rel=1e-3)
+def test_a_cell_of_the_heat_map_is_its_best_trial_and_an_outline_holds_its_own(opened):
+    e, trials = opened(results.CROSS_ENTROPY), tk.load(results.CROSS_ENTROPY).trials
+    best, default = trials.groupby(["XBLOCK", "R0_BLOCK"]).median_us.min(), trials.query("is_default").iloc[0]
+    cells = [float(title.split()[0]) for title in e(".tkx-tile title").all_text_contents()]
+    assert sorted(cells) == pytest.approx(sorted([*best, default.median_us]), rel=1e-3)
     e(".tkx-tile").nth(20).click()
-    warps, block = (int(e.settled().fact(name)[0]) for name in ("num_warps", "R0_BLOCK"))
-    assert float(e.fact("µs in the search")[0]) == pytest.approx(best[warps, block], rel=1e-3) == cells[20]
+    rows, block = (int(e.settled().fact(name)[0]) for name in ("XBLOCK", "R0_BLOCK"))
+    assert float(e.fact("µs in the search")[0]) == pytest.approx(best[rows, block], rel=1e-3) == cells[20]
+
+    assert best[default.XBLOCK, default.R0_BLOCK] < 120 and "Inductor's choice: 327.5 µs" in e.text(".tkx-legend")
+    box = e("rect.tkx-default").bounding_box()
+    middle = [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2]
+    under = e.root.page.evaluate("(at) => document.elementFromPoint(...at).closest('g').lastChild.textContent", middle)
+    e.root.page.mouse.click(*middle)
+    assert under.startswith("327") and e.settled().fact("µs in the search")[0] == "327.5"
 
 
-def test_ten_thousand_trials(opened):
-    e = opened(results.crowded())
-    assert shown(e) == 10_000 and shown(e.fill(FILTER, "tail")) == 1000
+def test_the_plot_too_gives_the_own_time_of_inductors_choice():
+    legend = tk.load(results.CROSS_ENTROPY).plot("heatmap", variant="default").axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["Inductor's choice: 327.5 µs"]
+
+
+def test_a_sweep_with_ten_thousand_trials(opened):
+    small = files.read(results.RMS_NORM)
+    e = opened(SweepRecord({"small": small, "large": results.crowded()}, "recorded"), color_scheme="dark")
+    paper, ink = e.brightness()
+    assert ink > 200 > 60 > paper, "a page follows the system's theme"
+    assert shown(e.choose("Kernel", "small")) == len(small.kernels[0].trials)
+    assert shown(e.choose("Kernel", "large")) == 10_000 and shown(e.fill(FILTER, "tail")) == 1000
     assert e.click(".tkx-body .tkx-trial")(".tkx-verdict").text_content() == "wrong: it skips the tail"
     assert shown(e.fill(FILTER, "").choose("Variant", "default")) == 5000
     e.choose("Across", "registers").choose("Up", "median_us").click(".tkx-columns button", "registers")
     assert e.click(".tkx-body .tkx-trial").fact("registers")[0] == "16"
     assert "slow(x)" in e.lit("left") and "fast(x)" in e.lit("right") and "store" not in e.lit("right")
     assert e("*").count() < 2500, "only what is in sight is drawn"
-    expect(e.click("button", "Copy the winner")("button", "Copied")).to_be_visible()
-    assert "{'A': 24, 'B': 19, 'C': 9}" in e.copied() and "fast(x)" in e.copied()
+    assert e.cut_off() == []
+    code = e.copy("Copy the winner")
+    assert "{'A': 24, 'B': 19, 'C': 9}" in code and "fast(x)" in code and "does not hold fast" in code
 
 
 def test_five_hundred_kernels(opened):
@@ -103,22 +175,11 @@ def test_five_hundred_kernels(opened):
     assert e(".tkx-box").count() == 500 and e(".tkx-line").count() < 200
     e.fill("[aria-label='Narrow the kernels']", "link_43")
     assert e("[aria-label=Kernel] option").count() == 12  # link_43, link_430 to link_439, and the one on show
+    assert e.text(".tkx-narrowed") == "11 of 500 match"
     e.choose("Kernel", "link_437")
     expect(e(".tkx-box.tkx-chosen")).to_be_in_viewport()
     assert "link_438" in e.click(".tkx-left .tkx-line", "step(438)").chosen("Kernel")
     assert "link_499" in e.click(".tkx-others summary").click(".tkx-list .tkx-finding", "#499").chosen("Kernel")
-
-
-def test_a_sweep_lists_each_shape(opened):
-    small = files.read(results.RMS_NORM)
-    e = opened(SweepRecord({"small": small, "large": results.crowded()}, "recorded"))
-    assert shown(e.choose("Kernel", "small")) == len(small.kernels[0].trials)
-    assert shown(e.choose("Kernel", "large")) == 10_000
-
-
-def test_a_page_follows_the_systems_theme(opened):
-    paper, ink = opened(results.RMS_NORM, color_scheme="dark").brightness()
-    assert ink > 200 > 60 > paper
 
 
 def test_a_page_reads_with_scripts_off(new_page, tmp_path):

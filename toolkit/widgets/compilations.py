@@ -1,17 +1,19 @@
 """A compilation, as the explorer asks about it. Kernels are compiled and disassembled when they are first shown."""
 
 import ast
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolkit.codegen import Compilation, Kernel
 from toolkit.codegen.kernel import complete
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, ToolkitWarning
 from toolkit.records.kernel import STAGES, Finding, KernelRecord
 from toolkit.records.target import TARGETS
 from toolkit.views import compilation as views
 from toolkit.views import fusion, stages
 from toolkit.views.plain import cell, size
+from toolkit.views.tuning import config_text
 from toolkit.widgets.explorable import View, find_kernel
 
 # More kernels than this are not all compiled just to open the explorer.
@@ -21,12 +23,18 @@ MOST_COMPILED_AT_ONCE = 16
 class ExplorableCompilation:
     kind = "compilation"
 
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, notices: Sequence[str] = ()) -> None:
         self._targets = dict(TARGETS)
         if compilation.target and compilation.target not in TARGETS.values():
             self._targets = {"own": compilation.target, **TARGETS}
         self._started_on_cpu = compilation.target is None
+        # A target that was shown before comes back as it was, and the function does not run again for it.
+        self._first, self._by_target = compilation, {self._target_of(compilation): compilation}
+        self._notices, self._warnings, self._carried = list(notices), list[str](), list[str]()
         self._show(compilation)
+
+    def _target_of(self, compilation: Compilation) -> str:
+        return next((key for key, gpu in self._targets.items() if gpu == compilation.target), "cpu")
 
     def _show(self, compilation: Compilation) -> None:
         if len(compilation.kernels) <= MOST_COMPILED_AT_ONCE:
@@ -92,20 +100,52 @@ class ExplorableCompilation:
             original = self.result.kernels[place]
             config = {name: _setting(text) for name, text in value.items()}
             self._kernels[place] = original if config == original.config else original.compile(config)
+            self._carried = []
         elif action == "retarget":
-            before = self.kernel_at(place)
-            self._show(self.result.retarget(self._targets.get(value, value)))
+            before, edits = self.kernel_at(place), self.edits()
+            self._show(self._compiled_for(value))
+            self._carried = [self._carry(kernel, settings) for kernel, settings in edits]
             return {**view, "kernel": self._counterpart(before) if before else self.place_of(None)}
         elif action == "complete":
             self.result.completed()
         return view
+
+    def edits(self) -> list[tuple[Kernel, dict[str, Any]]]:
+        """The kernels whose config the reader has changed, each with the settings that differ."""
+        return [
+            (now, {name: value for name, value in now.config.items() if (name, value) not in original.config.items()})
+            for now, original in zip(self._kernels, self.result.kernels, strict=True)
+            if now is not original
+        ]
+
+    def _compiled_for(self, target: str) -> Compilation:
+        with warnings.catch_warnings(record=True, action="always", category=ToolkitWarning) as caught:
+            compilation = self._by_target.get(target) or self._first.retarget(self._targets.get(target, target))
+        self._warnings = [str(each.message) for each in caught or () if each.category is ToolkitWarning]
+        if not self._warnings:
+            self._by_target[target] = compilation
+        return compilation
+
+    def _carry(self, before: Kernel, settings: dict[str, Any]) -> str:
+        """Give an edited config to the kernel's counterpart on the new target, and say what became of it."""
+        yours = f"Your {config_text(settings)} for {views.short_name(before.name)}"
+        place = self._counterpart(before)
+        now = self.kernel_at(place)
+        if now is None or now.kind != before.kind or _nodes(now) != _nodes(before):
+            return f"{yours} is dropped: this compilation has no such kernel."
+        try:
+            kept = {**now.config, **settings}
+            self._kernels[place] = now if kept == now.config else now.compile(settings)
+        except ToolkitError as error:
+            return f"{yours} is dropped: {error}"
+        return f"{yours} is kept."
 
     def _counterpart(self, before: Kernel) -> int:
         """Another GPU may fuse differently, so a kernel is followed by its nodes rather than by its name."""
 
         def likeness(place: int) -> tuple[bool, float, bool]:
             now = self._kernels[place]
-            ours, theirs = ({origin.node for origin in k.origins} for k in (before, now))
+            ours, theirs = _nodes(before), _nodes(now)
             return now.graph == before.graph, len(ours & theirs) / (len(ours | theirs) or 1), now.name == before.name
 
         return max(range(len(self._kernels)), key=likeness, default=-1)
@@ -124,7 +164,9 @@ class ExplorableCompilation:
             "totals": how + views.totals(c),
             "note": f"{views.guess_note(c)} torch {c.platform.torch}, Triton {c.platform.triton}.".strip(),
             "targets": targets if self.result.can_retarget else [],
-            "target": next((key for key, gpu in self._targets.items() if gpu == c.target), "cpu"),
+            "target": self._target_of(self.result),
+            "rerun": f"A new target runs {c.function:.40} again, with its side effects.",
+            "notices": [*self._notices, *self._warnings, *self._carried],
             "graphs": list(self._graph_places),
             "kernels": [self._entry(record) for record in records],
             "findings": findings,
@@ -158,7 +200,7 @@ class ExplorableCompilation:
             {"kernel": box.kernel, "call": box.call, "ops": list(box.ops.items()), "after": box.after}
             for box in fusion.boxes(graph, self.result.record.kernels)
         ]
-        return {"nodes": nodes, "boxes": boxes}
+        return {"nodes": nodes, "boxes": boxes, "backward": graph.direction == "backward"}
 
     def _kernel(self, place: int) -> dict[str, Any]:
         kernel, original = self._kernels[place], self.result.kernels[place]
@@ -173,6 +215,7 @@ class ExplorableCompilation:
             "original": _texts(original.config),
             "candidates": [_texts(config) for config in record.configs],
             "configurable": kernel.can_compile,
+            "script": _script(kernel),
             "language": "cpp" if record.is_cpp else "python",
             "stages": self._stages(kernel),
             "nodes": [node for launch in record.launches for node in launch.nodes],
@@ -186,6 +229,18 @@ class ExplorableCompilation:
         have = set(kernel.record.binary.stages if kernel.record.binary else ())
         have |= {"sass"} if "ptx" in have and kernel.can_compile else set()
         return ["source", *(stage for stage in STAGES if stage in have)]
+
+
+def _nodes(kernel: Kernel) -> set[str]:
+    return {origin.node for origin in kernel.origins}
+
+
+def _script(kernel: Kernel) -> str:
+    """Some kernels have none, and the module of one from a file can be any text."""
+    try:
+        return str(kernel.script())
+    except (ToolkitError, SyntaxError, ValueError, KeyError):
+        return ""
 
 
 def _facts(k: KernelRecord) -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
+from markupsafe import Markup
 
 from toolkit.errors import FileError, ToolkitError
+from toolkit.views import markup
 from toolkit.widgets import page
 from toolkit.widgets.explorable import Explorable, View, answers
 
@@ -22,6 +25,7 @@ class Explorer(anywidget.AnyWidget):
 
     _esm = page.script("notebook")
     _css = page.asset("explorer.css")
+    _id = traitlets.Unicode().tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
     _view = traitlets.Dict().tag(sync=True)
     # The first screen travels with the widget, so it shows while later cells keep Python busy. JSON, as text.
@@ -29,7 +33,8 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, subject: Explorable, view: View) -> None:
         self._subject, self._revision = subject, 0
-        super().__init__(_kind=subject.kind, _view=dict(view), _opening=self._first_screen(view))
+        name, opening = uuid.uuid4().hex, self._first_screen(view)
+        super().__init__(model_id=name, _id=name, _kind=subject.kind, _view=dict(view), _opening=opening)
         self.on_msg(self._serve)
 
     @property
@@ -61,8 +66,15 @@ class Explorer(anywidget.AnyWidget):
         return f"<Explorer of {self._subject.title()}>"
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        return {**data, "text/html": self._subject.summary_html()}, metadata
+        summary = self._subject.summary_html()
+        if "JPY_SESSION_NAME" not in os.environ:  # a front end that may keep each output in a frame of its own
+            data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+            return {**data, "text/html": summary}, metadata
+        # JupyterLab saves a widget's output without its state, and reopens it as "model not found". So the output is
+        # the summary alone, and the widget's script puts the explorer in its place for as long as the kernel lives.
+        note = markup.note("This is the summary of an explorer. Run its cell for the live one.")
+        html = markup.tag("div", Markup(summary), note, class_=f"tkx-summary tkx-{self._id}")
+        return {"text/plain": repr(self), "text/html": str(html)}, {}
 
     def _first_screen(self, view: View) -> str:
         self._revision += 1  # so that every change reaches the page, even one that leaves the first screen as it was

@@ -35,23 +35,29 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
     if stages is not None and not (isinstance(stages, (tuple, list)) and [s in _STAGES for s in stages] == [True] * 2):
         raise ToolkitError(f"stages is {stages!r:.60}, but must be two of {', '.join(_STAGES)}.")
     result = load(result) if isinstance(result, (str, os.PathLike)) else result
+    notices = []
     if isinstance(getattr(result, "record", None), AccuracyRecord):
+        notices = [
+            f"The report's culprit is {result.culprit.name}: {result.culprit.message}" if result.culprit else "",
+            f"{result.record.function} was compiled again to show its code, and read its variables anew. "
+            "If one has changed since the report, this is another program.",
+        ]
         if not isinstance(kernel, str):
             kernel = result.compilation.kernels.index(result.kernel(kernel))
         result = result.compilation
-    subject = _subject(result)
+    subject = _subject(result, [*filter(None, notices)])
     if stages and subject.kind == "tuning":
         raise ToolkitError("Only a compilation has stages. Leave stages= out for a tuning.")
     sides = dict(zip(("left", "right"), stages, strict=True)) if stages else {}
     return Explorer(subject, {"kernel": subject.place_of(kernel), **sides})
 
 
-def _subject(result: Any) -> Explorable:
+def _subject(result: Any, notices: list[str]) -> Explorable:
     record = getattr(result, "record", None)
     if isinstance(record, CompilationRecord):
         from toolkit.widgets.compilations import ExplorableCompilation
 
-        return ExplorableCompilation(result)
+        return ExplorableCompilation(result, notices)
     if isinstance(record, ProfileRecord):
         from toolkit.widgets.profiles import ExplorableProfile
 

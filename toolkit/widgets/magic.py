@@ -1,7 +1,9 @@
 """`%load_ext toolkit`: the magics `%%inspect` and `%%edit_kernel`."""
 
 import ast
+import difflib
 import keyword
+from collections.abc import Mapping
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -9,7 +11,17 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
 from toolkit import machine
+from toolkit.errors import ToolkitError
+from toolkit.records.target import TARGETS, lookup
 from toolkit.widgets.exploring import explore
+
+_INSPECT = (
+    f"Write %%inspect [TARGET] [-o NAME] [-e]. TARGET is cpu, {', '.join(TARGETS)}, or a variable that "
+    "describes a GPU. -o keeps the compilation in a variable, and -e shows the explorer."
+)
+_EDIT_KERNEL = (
+    "Write %edit_kernel KERNEL [-o NAME] [--tolerance 1e-3] [--no-check], with a KERNEL such as c.kernels[0]."
+)
 
 
 @magics_class
@@ -24,20 +36,19 @@ class ToolkitMagics(Magics):
 
         With a target the cell runs in a child process, so the variables that it sets are not kept.
         """
-        given = parse_argstring(self.inspect, line)
+        given = _arguments(self.inspect, line, _INSPECT)
         _check_variable(given.out)
         machine.require("%%inspect", "torch", *["widgets"] * given.explore)
-        from toolkit.codegen import TARGETS
         from toolkit.codegen.inspecting import inspect_block
 
         shell: Any = self.shell
+        target = _target(given.target, shell.user_ns)
         source = "\n" * (1 + _blank_lines(cell)) + shell.transform_cell(cell)  # lines count from the magic's own
         number = _running_cell(shell)
         file = shell.compile.cache(source, number, raw_code=source)
         tree = ast.parse(source, file)
         code, variables = compile(tree, file, "exec", dont_inherit=True), shell.user_ns
         names = dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-        target = given.target if given.target in (*TARGETS, "cpu") else variables.get(given.target, given.target)
         compilation = inspect_block(
             lambda: exec(code, shell.user_global_ns, variables),
             f"In[{number}]",
@@ -56,7 +67,7 @@ class ToolkitMagics(Magics):
     @line_cell_magic
     def edit_kernel(self, line: str, cell: str | None = None) -> Any:
         """`%edit_kernel k` opens a kernel in its cell. Running that cell is `k.edit(...)`, and shows what changed."""
-        given = parse_argstring(self.edit_kernel, line)
+        given = _arguments(self.edit_kernel, line, _EDIT_KERNEL)
         _check_variable(given.out)
         from toolkit.codegen import diff
         from toolkit.codegen.kernel import Kernel
@@ -69,6 +80,28 @@ class ToolkitMagics(Magics):
         edited = kernel.edit(f"\n{cell}", not given.no_check, given.tolerance)  # lines count from the magic's own
         shell.user_ns[given.out] = edited
         return diff(edited)
+
+
+def _arguments(magic: Any, line: str, allowed: str) -> Any:
+    try:
+        return parse_argstring(magic, line)
+    except (UsageError, ValueError) as error:  # the second is a quote that is never closed
+        raise UsageError(f"{error!s:.200}. {allowed}") from None
+
+
+def _target(word: str | None, variables: dict[str, Any]) -> Any:
+    if word is None:
+        return None
+    name = word.strip("'\"")
+    target = name if name in (*TARGETS, "cpu") else variables.get(word, name)
+    try:
+        return "cpu" if isinstance(target, str) and target.lower() == "cpu" else lookup(target)
+    except ToolkitError as error:
+        if isinstance(target, Mapping):
+            raise UsageError(f"{word}: {error}") from None
+        close = difflib.get_close_matches(name.lower()[:40], TARGETS, n=1)
+        why = f"is a {type(target).__name__}, and no GPU" if not isinstance(target, str) else "is no target"
+        raise UsageError(f"{word:.40} {why}{f' (did you mean {close[0]!r}?)' if close else ''}. {_INSPECT}") from None
 
 
 def _check_variable(name: str | None) -> None:

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from toolkit.widgets.explorable import Explorable, View, answers
 
 # They share one scope, in this order, so that nothing has to be bundled.
-_SCRIPTS = ("dom", "listing", "fusion", "compilation", "profile", "chart", "trials", "tuning", "shell")
+_SCRIPTS = ("dom", "listing", "fusion", "compilation", "profile", "chart", "trials", "filter", "tuning", "shell")
 
 _PAGE = Markup("""<!doctype html>
 <html lang="en">

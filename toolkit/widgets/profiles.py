@@ -39,7 +39,8 @@ class ExplorableProfile:
             return self._profile()
         if question == "overview":
             own = {"title": self.title(), "totals": views.totals(p), "note": views.method(p)}
-            return self._code.answer(question) | own
+            edited = ["The times are those of the original configs. A config that you edit is compiled, and not timed."]
+            return self._code.answer(question) | own | {"notices": edited if self._code.edits() else []}
         return self._code.answer(question)
 
     def opening(self, view: View) -> Iterator[str]:

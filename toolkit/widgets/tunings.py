@@ -10,6 +10,7 @@ from toolkit.errors import ToolkitError
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning, SweepRecord, Trial
 from toolkit.views import stages, sweep
 from toolkit.views import tuning as views
+from toolkit.widgets import pasting
 from toolkit.widgets.explorable import View, find_kernel
 
 
@@ -132,9 +133,10 @@ def _trials(entry: _Entry) -> dict[str, Any]:
     parameters = list(dict.fromkeys(name for trial in k.trials for name in trial.config))
     rows = [{**views.trial_row(trial, parameters), "variant": trial.variant} for trial in k.trials]
     finals = [(entry.place(f.variant, f.config), f) for f in k.finalists]
+    passes = f"The whole step's figures include the graph passes that it keeps: {', '.join(record.passes)}."
     return {
         "origin": f"{views.origin(record)}.",
-        "notes": [k.explanation, *record.notes],
+        "notes": [k.explanation, *[passes] * bool(record.passes), *record.notes],
         "columns": list(rows[0]),
         "parameters": list(rows[0])[: len(parameters)],
         "rows": [[_json(value) for value in row.values()] for row in rows],
@@ -144,17 +146,9 @@ def _trials(entry: _Entry) -> dict[str, Any]:
         "reference": entry.reference,
         "defaultName": views.default_name(record),
         "finalists": [[at, f.timing.median_us, f.timing.spread_us, f in k.ties] for at, f in finals],
-        "winnerCode": _winner_code(entry),
+        "winnerCode": pasting.winner_code(record, k),
         "assembly": record.basis in ("measured", "compiled"),
     }
-
-
-def _winner_code(entry: _Entry) -> str:
-    """A rewritten winner is its config and its source: the config alone would tune another kernel."""
-    if (winner := entry.kernel.winner) is None:
-        return ""
-    code = views.winner_as_code(entry.tuning.record, entry.kernel)
-    return code if winner.variant == DEFAULT else f"{code}\n\n{entry.source(winner.variant)}".rstrip()
 
 
 def _sources(entry: _Entry, variant: int) -> dict[str, Any]:
@@ -162,7 +156,7 @@ def _sources(entry: _Entry, variant: int) -> dict[str, Any]:
     if missing := [name for name in names if not entry.source(name)]:
         return {"rows": [], "note": f"This tuning does not hold the source of the variant {missing[0]}."}
     left, right = (stages.numbered(entry.source(name)) for name in names)
-    return {"rows": stages.aligned(left, right)}
+    return {"rows": stages.aligned(left, right), "copies": [pasting.definitions(entry.source(name)) for name in names]}
 
 
 def _assemble(entry: _Entry, trial: Trial, stage: str) -> str:

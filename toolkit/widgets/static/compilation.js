@@ -69,6 +69,7 @@ class CompilationExplorer {
       const lines = stage ? await ask(ofGraph ? `graph/${place}/${stage}` : `kernel/${view.kernel}/${stage}`, true) : [];
       const fresh = lines !== pane.lines;
       if (lines.error) pane.explain(lines.error);
+      else if (stage && !lines.length) pane.explain(stage === "python" ? "No line of Python is on record\nfor the ops of this graph." : "This result does not hold this stage.");
       else pane.show(lines, ofGraph ? "python" : stage === "source" ? kernel.language : stage);
       if (fresh) pane.rows.node.scrollTo(0, 0);
       if (fresh || (moved && side !== this.clicked)) pane.rows.reveal(pane.lines.findIndex(([, , link]) => this.owns(link)));
@@ -80,7 +81,9 @@ class CompilationExplorer {
   drawOverview(overview) {
     const { shell } = this;
     const retarget = (key) => shell.act("retarget", key, "Compiling for the new GPU");
-    shell.head(overview.title, overview.totals, shell.live && overview.targets.length > 0 && choice("Target", overview.targets, overview.target, retarget));
+    const target = [choice("Target", overview.targets, overview.target, retarget), h("div", { class: "tkx-quiet" }, overview.rerun)];
+    shell.head(overview.title, overview.totals, shell.live && overview.targets.length > 0 && h("div", { class: "tkx-live tkx-target" }, target));
+    shell.notify(overview.notices);
     shell.note(overview.note);
     const rest = h("div", { class: "tkx-list" });
     const list = h("details", { ontoggle: () => put(rest, overview.findings.map((f) => this.finding(f, true))) },
@@ -88,7 +91,7 @@ class CompilationExplorer {
     const complete = () => shell.act("complete", null, "Compiling every kernel");
     const waiting = shell.live && overview.uncompiled > 0;
     this.everyFinding = overview.findings.length > 0 && list;
-    this.completer = waiting && button(`Compile all ${overview.kernels.length} kernels for their findings`, complete);
+    this.completer = waiting && needsPython(button(`Compile all ${overview.kernels.length} kernels for their findings`, complete));
   }
 
   drawKernel() {
@@ -108,7 +111,7 @@ class CompilationExplorer {
     const fact = ([name, now, before]) =>
       h("div", { "data-fact": name }, h("b", null, now), now !== before && h("s", { title: "with the original config" }, before), h("span", null, name));
     put(parts.facts, kernel.facts.map(fact));
-    put(parts.config, this.configFields());
+    put(parts.config, this.configFields(), kernel.script && copyButton("Copy as a script", () => kernel.script));
     put(parts.findings, kernel.failure && h("pre", { class: "tkx-error" }, kernel.failure), kernel.findings.map((f) => this.finding(f)));
     put(parts.others, overview.findings.some((f) => f.kernel !== shell.view.kernel || f.kernel < 0) && this.everyFinding, this.completer);
   }
@@ -119,7 +122,7 @@ class CompilationExplorer {
     const text = (settings) => Object.entries(settings).map(([name, value]) => `${name}=${value}`).join(" ");
     if (!configurable || !this.shell.live) return h("div", null, h("code", null, text(config)), h("div", { class: "tkx-quiet" }, basis));
     const apply = (settings) => this.shell.act("configure", settings, "Compiling the new config");
-    const inputs = Object.entries(config).map(([name, value]) => h("input", { value, name, size: 5, spellcheck: "false", onchange: typed }));
+    const inputs = Object.entries(config).map(([name, value]) => h("input", { value, name, size: 5, spellcheck: "false", onchange: typed, onkeydown: onEnter(typed) }));
     function typed() {
       apply(Object.fromEntries(inputs.map((input) => [input.name, input.value])));
     }
@@ -127,7 +130,7 @@ class CompilationExplorer {
     const options = [...known.keys()].map((key) => [key, key === text(original) ? `${key} (original)` : key]);
     const menu = choice("Config", options, text(config), (key) => apply(known.get(key)));
     menu.title = basis;
-    return [inputs.map((input) => field(input.name, input)), known.size > 1 && menu];
+    return [...inputs.map((input) => field(input.name, input)), ...(known.size > 1 ? [menu] : [])].map(needsPython);
   }
 
   finding(found, withKernel) {
@@ -143,7 +146,7 @@ class CompilationExplorer {
       this.lightLine(found.place);
     };
     const where = withKernel && found.kernel >= 0 ? `#${found.kernel} ` : "";
-    const aside = !found.line && found.place && !found.cause.includes(found.place) && h("code", null, ` ${found.place}`);
+    const aside = !found.line && found.place && !found.cause.includes(found.place) && h("code", null, found.place);
     return button([h("b", null, where + found.code), ` ${found.cause} `, h("i", null, `Try: ${found.advice}`), aside], jump, { class: "tkx-finding" });
   }
 
@@ -180,6 +183,12 @@ class CompilationExplorer {
       return all.slice(0, 4).join(", ") + (all.length > 4 ? ` and ${all.length - 4} more` : "");
     };
     const steps = [some(1), some(0), line ? `line ${line} of the kernel` : some(2)].filter(Boolean);
-    return steps.map((step, at) => [at > 0 && " → ", h("code", null, step)]);
+    const remark = (text) => h("span", { class: "tkx-quiet" }, text);
+    const traced = this.kernel.lineNodes.some((own) => own.length);
+    return [
+      this.graph.backward && some(1) && remark("The backward pass of "),
+      steps.map((step, at) => [at > 0 && " → ", h("code", null, step)]),
+      line && !nodes.size && remark(traced ? " belongs to no single op." : " has no op on record, like the rest of this kernel."),
+    ];
   }
 }

@@ -33,6 +33,14 @@ function choice(name, options, chosen, onchoose) {
   return field(name, menu);
 }
 
+// JupyterLab cancels the Enter key, so a field never hears of it as a change.
+const onEnter = (act) => (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  event.stopPropagation();
+  act(event);
+};
+
 function tabs(options, chosen, onchoose) {
   const tab = ([value, text]) => button(text, () => onchoose(value), { role: "tab", "aria-selected": `${value === chosen}` });
   return h("div", { class: "tkx-tabs", role: "tablist" }, options.map(tab));
@@ -41,14 +49,16 @@ function tabs(options, chosen, onchoose) {
 // A menu of kernels, each {place, name, label}, with a box that narrows it when they are many.
 function kernelChoice(kernels, chosen, onchoose) {
   const holder = h("span", { class: "tkx-grow" });
+  const tally = h("div", { class: "tkx-quiet tkx-narrowed" });
   const narrow = (text) => {
-    const fits = (k) => k.place === chosen || `${k.name} ${k.label}`.toLowerCase().includes(text.toLowerCase());
-    const options = kernels.filter(fits).map((k) => [k.place, k.label]);
+    const fits = (k) => `${k.name} ${k.label}`.toLowerCase().includes(text.trim().toLowerCase());
+    const options = kernels.filter((k) => k.place === chosen || fits(k)).map((k) => [k.place, k.label]);
+    put(tally, text && `${kernels.filter(fits).length} of ${kernels.length} match`);
     put(holder, choice("Kernel", chosen < 0 ? [[chosen, "none"], ...options] : options, chosen, onchoose));
   };
   narrow("");
   const attributes = { type: "search", placeholder: "narrow the list", "aria-label": "Narrow the kernels" };
-  return [holder, kernels.length > 12 && h("input", { ...attributes, oninput: (event) => narrow(event.target.value) })];
+  return [holder, kernels.length > 12 && h("input", { ...attributes, oninput: (event) => narrow(event.target.value) }), tally];
 }
 
 function copyButton(name, text) {

@@ -1,6 +1,6 @@
 // The picture of a graph: a box for each launch and extern call, in the order that they run, with the ops in it.
 
-const KERNEL_PX = 196, CALL_PX = 92, GAP_PX = 24, ARCS_PX = 40, MOST_OPS = 9;
+const KERNEL_PX = 220, CALL_PX = 92, GAP_PX = 24, ARCS_PX = 40, MOST_OPS = 9;
 
 class Fusion {
   constructor(onpick) {

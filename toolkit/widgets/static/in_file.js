@@ -14,6 +14,6 @@ function ask(question) {
   return unpacked.get(question);
 }
 
-const shell = new Shell({ kind: saved.kind, view: saved.view, ask, remember() {} });
+const shell = new Shell({ kind: saved.kind, ask, remember() {} });
 document.querySelector("main").append(shell.node);
-shell.draw();
+shell.open(saved.view);

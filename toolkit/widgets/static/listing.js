@@ -68,7 +68,7 @@ class Listing {
         this.repaint();
         this.step(0);
       },
-      onkeydown: (event) => event.key === "Enter" && this.step(event.shiftKey ? -1 : 1),
+      onkeydown: onEnter((event) => this.step(event.shiftKey ? -1 : 1)),
     });
     const foot = h(
       "div",
@@ -77,14 +77,15 @@ class Listing {
       button("↑", () => this.step(-1), { "aria-label": "Previous" }),
       button("↓", () => this.step(1), { "aria-label": "Next" }),
       this.tally,
-      copyButton("Copy", () => this.lines.filter((line) => line[0] || line[1]).map((line) => line[1]).join("\n")),
+      copyButton("Copy", () => this.copy ?? this.lines.filter((line) => line[0] || line[1]).map((line) => line[1]).join("\n")),
     );
     this.node = h("section", { class: `tkx-pane tkx-${side}` }, this.heading, this.rows.node, foot);
   }
 
-  show(lines, language) {
+  // `copy` is what the button copies, where that is not the lines.
+  show(lines, language, copy) {
     if (lines !== this.lines) this.rows.cursor = -1;
-    Object.assign(this, { lines, language, mark: () => "", asked: false });
+    Object.assign(this, { lines, language, copy, mark: () => "", asked: false });
     this.repaint();
   }
 
@@ -103,15 +104,16 @@ class Listing {
   }
 
   repaint() {
-    const sought = this.search.value;
-    const isHit = (line, at) => (sought ? line[1].includes(sought) : this.mark(line, at).includes("tkx-lit"));
+    const sought = this.search.value.toLowerCase();
+    const holds = (text) => text.toLowerCase().includes(sought);
+    const isHit = (line, at) => (sought ? holds(line[1]) : this.mark(line, at).includes("tkx-lit"));
     this.hits = this.lines.flatMap((line, at) => (isHit(line, at) ? [at] : []));
     this.hit = 0;
     const what = `${count(this.hits.length, "line")} ${sought ? "found" : "marked"}`;
     this.tally.textContent = sought || this.asked ? what : "";
     this.rows.show(this.lines.length, (at) => {
       const [number, text] = this.lines[at];
-      const found = sought && text.includes(sought) ? "tkx-found" : "";
+      const found = sought && holds(text) ? "tkx-found" : "";
       const body = this.language === "prose" ? text : coloured(text, this.language);
       return h("div", { class: `tkx-line ${this.mark(this.lines[at], at)} ${found}`, "data-number": number ?? "" }, body);
     });

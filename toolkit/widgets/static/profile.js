@@ -17,7 +17,9 @@ class ProfileExplorer {
   }
 
   fill(table, title, rows, chosen) {
-    const cells = (name, figures, full) => [h("span", { class: "tkx-words", title: full }, name), figures.map((text) => h("span", null, text))];
+    const cells = (name, figures, full) => [figures.map((text) => h("span", null, text)), h("span", { class: "tkx-words", title: full }, name)];
+    const longest = rows.reduce((most, row) => Math.max(most, row.short.length), title.length);
+    table.node.style.setProperty("--columns", `${Math.max(7, this.profile.unit.length + 1)}ch 7ch 7ch 10ch ${longest + 3}ch`);
     put(table.head, cells(title, [this.profile.unit, "floor", "lost", "launches"]));
     table.cursor = chosen;
     table.show(rows.length, (at) => h("div", { class: classes({ "tkx-trial": true, "tkx-lit": at === chosen }) }, cells(rows[at].short, rows[at].figures, rows[at].name)));
@@ -37,7 +39,7 @@ class ProfileExplorer {
     const exact = (row) => (found.kernel ? row.name === found.kernel && row.graph === found.graph : atLine(row) && row.kernel < 0);
     const row = rows.findIndex(rows.some(exact) ? exact : atLine);
     const words = [h("b", null, found.code), found.stake && ` (${found.stake})`, ` ${found.cause} `, h("i", null, `Try: ${found.advice}`)];
-    return button([words, found.place && h("code", null, ` ${found.place}`)], () => row >= 0 && this.open(0, row), { class: "tkx-finding" });
+    return button([words, found.place && h("code", null, found.place)], () => row >= 0 && this.open(0, row), { class: "tkx-finding" });
   }
 
   // The explorer below can move to another kernel, and the rows then follow it.

@@ -1,27 +1,52 @@
-// What all explorers share: the heading, the status line, and asking the host.
-// A host has kind, view, ask(question) and remember(view); a live one also has act(action, view, value).
+// What all explorers share: the heading, notices, the status line, the focus, and asking the host.
+// A host has kind, ask(question) and remember(view); a live one also has act(action, view, value).
 
 // An error that is meant for the reader. Any other is a fault of this code, and goes to the console too.
 class Refusal extends Error {}
 const SUPERSEDED = Symbol("a later draw has begun");
+const PYTHON_IS_GONE =
+  "Python is gone: the notebook's kernel was restarted or has stopped, so this is a result from before. " +
+  "You can still read, filter, search and copy what you have opened. Run the cell again for the rest, to recompile or to save.";
+const CONTROLS = "button, input, select";
+
+const needsPython = (control) => h("span", { class: "tkx-live" }, control);
+// Controls are made anew as the explorer draws, so the one with the focus is known by where it is and what it says.
+const identity = (control) => `${control.closest(".tkx-pane")?.className} ${control.name || control.ariaLabel || control.textContent}`;
 
 class Shell {
   constructor(host) {
-    Object.assign(this, { host, live: Boolean(host.act), view: host.view, draws: 0, waits: new Set() });
-    [this.top, this.status, this.bottom] = ["head", "status", "note"].map((name) => h("div", { class: `tkx-${name}` }));
-    this.status.setAttribute("role", "status");
+    Object.assign(this, { host, live: Boolean(host.act), gone: false, draws: 0, waits: new Set() });
+    const parts = ["head", "gone", "notices", "status", "note"].map((name) => h("div", { class: `tkx-${name}` }));
+    [this.top, this.farewell, this.notices, this.status, this.bottom] = parts;
+    for (const part of parts.slice(1, 4)) part.setAttribute("role", "status");
     this.explorer = new { compilation: CompilationExplorer, profile: ProfileExplorer, tuning: TuningExplorer }[host.kind](this);
     // The attribute keeps JupyterLab from taking the arrow keys.
-    this.node = h("div", { class: `tkx tkx-${host.kind}`, "data-lm-suppress-shortcuts": "true" }, this.top, this.status, this.explorer.node, this.bottom);
+    const attributes = { class: `tkx tkx-${host.kind}`, "data-lm-suppress-shortcuts": "true" };
+    this.node = h("div", attributes, parts.slice(0, 4), this.explorer.node, this.bottom);
   }
 
   head(title, subtitle, controls) {
-    const save = this.live && button("Save as HTML", () => this.download(title));
+    const save = this.live && needsPython(button("Save as HTML", () => this.download(title)));
     put(this.top, h("div", { class: "tkx-grow" }, h("strong", null, title), h("div", { class: "tkx-quiet" }, subtitle)), controls, save);
   }
 
   note(text) {
     put(this.bottom, text);
+  }
+
+  notify(notices) {
+    put(this.notices, notices.map((text) => h("div", { class: "tkx-notice" }, text)));
+  }
+
+  losePython() {
+    this.gone = true;
+    put(this.farewell, h("div", { class: "tkx-notice" }, PYTHON_IS_GONE));
+    this.report(this.problem);
+  }
+
+  open(view) {
+    Object.assign(this, { view, drawn: null });
+    return this.draw();
   }
 
   go(change) {
@@ -39,25 +64,50 @@ class Shell {
       if (answer.error && !lenient) throw new Refusal(answer.error);
       return answer;
     };
-    return this.busy("Waiting for Python", () => this.explorer.draw(ask));
+    return this.busy("Waiting for Python", async () => {
+      try {
+        await this.explorer.draw(ask);
+        this.drawn = this.view;
+      } catch (error) {
+        // One kernel's name must never stand over another's code.
+        if (error instanceof Refusal && this.drawn) {
+          this.host.remember((this.view = this.drawn));
+          await this.explorer.draw(ask);
+          this.resetControls();
+        }
+        throw error;
+      }
+    });
   }
 
   async act(action, value, words) {
     if (this.acting) return undefined;
-    this.node.inert = this.acting = true;
-    const answer = await this.busy(words, () => this.host.act(action, this.view, value));
-    this.node.inert = this.acting = false;
-    if (!answer?.error) return answer;
-    // The controls go back to what is really on show.
+    this.acting = true;
+    return this.busy(words, async () => {
+      await new Promise((resolve) => setTimeout(resolve)); // the Tab that ended an edit has yet to move the focus
+      this.noteFocus();
+      this.node.inert = true;
+      try {
+        const reply = await this.host.act(action, this.view, value);
+        if (!reply.error) return reply;
+        this.resetControls();
+        throw new Refusal(this.gone ? "Python stopped before it was done." : reply.error);
+      } finally {
+        this.node.inert = this.acting = false;
+      }
+    });
+  }
+
+  // The controls go back to what is really on show.
+  resetControls() {
     for (const input of this.node.querySelectorAll("input[name]")) input.value = input.defaultValue;
     for (const option of this.node.querySelectorAll("option")) option.selected = option.defaultSelected;
-    this.report(answer.error);
-    return undefined;
   }
 
   async busy(words, work) {
     const wait = { words };
     this.waits.add(wait);
+    this.noteFocus();
     this.report(null);
     try {
       return await work();
@@ -69,7 +119,23 @@ class Shell {
     } finally {
       this.waits.delete(wait);
       this.report(this.problem);
+      if (!this.waits.size) this.restoreFocus();
     }
+  }
+
+  noteFocus() {
+    const active = document.activeElement;
+    if (this.node.contains(active) && active.matches(CONTROLS)) this.focused = identity(active);
+  }
+
+  // Not if the reader has gone on to something else.
+  restoreFocus() {
+    if (this.focused && document.activeElement?.contains(this.node)) {
+      const control = [...this.node.querySelectorAll(CONTROLS)].find((each) => identity(each) === this.focused);
+      control?.focus({ preventScroll: true });
+      if (control?.name) control.select();
+    }
+    this.focused = null;
   }
 
   report(problem) {
@@ -77,6 +143,7 @@ class Shell {
     const [wait] = this.waits;
     this.node.setAttribute("aria-busy", `${Boolean(wait)}`);
     put(this.status, problem && h("pre", { class: "tkx-error" }, problem), wait && h("span", { class: "tkx-wait" }, `${wait.words}…`));
+    if (this.gone) for (const control of this.node.querySelectorAll(`.tkx-live :is(${CONTROLS})`)) control.disabled = true;
   }
 
   async download(title) {

@@ -1,10 +1,6 @@
-// The trials of one kernel: their columns, the filter, and the table.
+// The trials of one kernel: their columns, and their table.
 
 const FIGURES = ["median_us", "registers", "spills", "shared_bytes", "occupancy", "load_bytes"];
-const TESTS = {
-  "<=": (a, b) => a <= b, ">=": (a, b) => a >= b, "!=": (a, b) => a !== b, "==": (a, b) => a === b,
-  "=": (a, b) => a === b, "<": (a, b) => a < b, ">": (a, b) => a > b,
-};
 
 function figure(column, value) {
   if (value == null) return "";
@@ -36,22 +32,6 @@ class Trials {
   values(column, among = this.all) {
     return [...new Set(among.map((at) => this.get(at, column)))].sort(ascending);
   }
-
-  // The trials that pass "registers<64 num_warps=4,8 wrong". A bare word is sought in the status, variant and reason.
-  matching(text) {
-    const terms = text.replace(/\s*(<=|>=|!=|==|=|<|>|,)\s*/g, "$1").split(/\s+/).filter(Boolean);
-    const tests = terms.map((term) => {
-      const [, name, sign, wanted] = term.match(/^([^<>=!]+)(<=|>=|!=|==|=|<|>)(.*)$/) ?? [];
-      if (!name) return (at) => ["status", "variant", "reason"].some((column) => this.get(at, column).toLowerCase().includes(term.toLowerCase()));
-      const column = this.columns.find((c) => c === name) ?? this.columns.find((c) => c.toLowerCase() === name.toLowerCase());
-      if (!column) throw new Error(`There is no column ${name}. Filter by ${this.columns.join(", ")}.`);
-      const number = (word) => (word.endsWith("%") ? word.slice(0, -1) / 100 : Number(word));
-      const options = wanted.split(",").filter(Boolean).map((word) => (Number.isNaN(number(word)) ? word : number(word)));
-      const some = sign === "!=" ? "every" : "some";
-      return (at) => !options.length || (this.get(at, column) != null && options[some]((option) => TESTS[sign](this.get(at, column), option)));
-    });
-    return this.all.filter((at) => tests.every((test) => test(at)));
-  }
 }
 
 class TrialTable {
@@ -69,11 +49,12 @@ class TrialTable {
     this.order = shown.toSorted((a, b) => gap(a) - gap(b) || direction * ascending(trials.get(a, by), trials.get(b, by)));
     const failed = trials.values("status").length > 1 || !trials.measure;
     this.columns = [...trials.varied, ...trials.figures, ...(trials.variants.length > 1 ? ["variant"] : []), ...(failed ? ["status", "reason"] : [])];
-    const longest = (name) => trials.values(name).reduce((most, value) => Math.max(most, figure(name, value).length), name.length + 2);
-    this.node.style.setProperty("--columns", ["3ch", ...this.columns.map((name) => `${Math.min(longest(name), name === "reason" ? 200 : 48) + 2}ch`)].join(" "));
+    const longest = (name) => trials.values(name).reduce((most, value) => Math.max(most, figure(name, value).length), name.length + 2 * (name === by));
+    this.node.style.setProperty("--columns", ["3ch", ...this.columns.map((name) => `${Math.min(longest(name), 200) + (this.side(name) ? 2.5 : 1.5)}ch`)].join(" "));
     const sort = (name) => () => {
       this.sorting = [name, name === by ? -direction : 1];
       this.show(trials, shown);
+      this.head.children[1 + this.columns.indexOf(name)].focus({ preventScroll: true });
     };
     const title = (name) => button(name + (name === by ? (direction > 0 ? " ▲" : " ▼") : ""), sort(name), { class: this.side(name) });
     put(this.head, h("span"), this.columns.map(title));
@@ -82,7 +63,7 @@ class TrialTable {
   }
 
   side(name) {
-    return ["variant", "status", "reason"].includes(name) ? "tkx-words" : null;
+    return WORD_COLUMNS.includes(name) ? "tkx-words" : null;
   }
 
   light(picked, follow) {

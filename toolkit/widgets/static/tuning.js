@@ -14,13 +14,14 @@ class TuningExplorer {
       type: "search", placeholder: "registers<64 spills=0 num_warps=4,8", "aria-label": "Filter", spellcheck: "false",
       oninput: () => shell.go({ filter: this.filter.value }),
     });
-    this.parts = Object.fromEntries(["menus", "axes", "tally", "versus", "stage", "winner"].map((name) => [name, h("div", { class: `tkx-${name}` })]));
-    const { menus, axes, tally, versus, stage, winner } = this.parts;
+    this.parts = Object.fromEntries(["menus", "axes", "tally", "problem", "versus", "stage", "winner"].map((name) => [name, h("div", { class: `tkx-${name}` })]));
+    const { menus, axes, tally, problem, versus, stage, winner } = this.parts;
     this.node = h(
       "div",
       null,
       menus,
-      h("div", { class: "tkx-menus" }, axes, h("span", { class: "tkx-grow" }, field("Filter", this.filter)), tally),
+      h("div", { class: "tkx-menus" }, axes, h("span", { class: "tkx-grow tkx-filter" }, field("Filter", this.filter), tally)),
+      problem,
       h("div", { class: "tkx-overview" }, this.chart.node, versus),
       this.table.node,
       stage,
@@ -53,7 +54,7 @@ class TuningExplorer {
     this.shell.head(overview.title, trials.origin);
     this.shell.note(trials.notes.join(" ").trim());
     const kernels = overview.kernels.map((kernel, place) => ({ ...kernel, place }));
-    const fresh = { variant: null, x: null, y: null, trial: null, filter: "" };
+    const fresh = { variant: null, x: null, y: null, trial: null };
     put(this.parts.menus, kernelChoice(kernels, this.shell.view.kernel, (kernel) => this.shell.go({ kernel, ...fresh })));
     const code = trials.winnerCode;
     put(this.parts.winner, code && [h("pre", null, code.split("\n").map((line) => [coloured(line, "python"), "\n"])), copyButton("Copy the winner", () => code)]);
@@ -64,9 +65,10 @@ class TuningExplorer {
     let shown = trials.all;
     let problem = null;
     try {
-      shown = trials.matching(view.filter ?? "");
+      shown = matching(trials, view.filter ?? "");
     } catch (error) {
-      problem = error.message;
+      if (!(error instanceof Refusal)) throw error;
+      problem = `Not filtered: ${error.message}`;
     }
     if (view.variant != null) shown = shown.filter((at) => trials.get(at, "variant") === view.variant);
     const richest = trials.varied.toSorted((a, b) => trials.values(b).length - trials.values(a).length);
@@ -82,7 +84,9 @@ class TuningExplorer {
       choice("Up", options, y, (name) => shell.go({ y: name, x: name === x ? y : x })),
     );
     const tally = `${shown.length.toLocaleString("en")} of ${count(trials.all.length, "trial")}`;
-    put(this.parts.tally, h("span", { class: problem ? "tkx-error" : "tkx-quiet" }, problem ?? tally));
+    put(this.parts.tally, h("span", { class: "tkx-quiet" }, shown.length ? tally : `${tally}: none matches`));
+    put(this.parts.problem, problem && h("div", { class: "tkx-error", role: "status" }, problem));
+    this.filter.setAttribute("aria-invalid", `${Boolean(problem)}`);
     this.chart.show(trials, shown, x, y);
     this.table.show(trials, shown);
   }
@@ -96,7 +100,7 @@ class TuningExplorer {
     const { trials } = this;
     const pair = [picked, trials.reference];
     const row = (name, [ours, theirs]) =>
-      h("tr", { class: classes({ "tkx-differs": ours !== theirs }), "data-fact": name }, h("th", null, name), h("td", null, ours), h("td", null, theirs));
+      h("tr", { class: classes({ "tkx-differs": ours !== theirs }), "data-fact": name }, h("th", null, name), [ours, theirs].map((text) => h("td", null, pieces(text).map((piece) => [piece, h("wbr")]))));
     const column = (name, label = name) => row(label, pair.map((at) => figure(name, trials.get(at, name))));
     const final = (at) => (trials.finals.has(at) ? figure("median_us", trials.finals.get(at)[0]) : "");
     const labels = { median_us: "µs in the search", occupancy: "occupancy (calculated)" };
@@ -143,7 +147,7 @@ class TuningExplorer {
     for (const [side, pane] of this.panes.entries()) {
       put(pane.heading, h("b", null, this.role(pair[side])));
       if (code.error) pane.explain(code.error);
-      else pane.show(rows.map((row) => row[side]), stage === "source" ? "python" : stage);
+      else pane.show(rows.map((row) => row[side]), stage === "source" ? "python" : stage, code.copies?.[side]);
       pane.light((_, at) => (!code.error && rows[at][2] ? `tkx-lit ${side ? "tkx-added" : "tkx-removed"}` : ""), fresh && stage !== "source");
     }
   }
