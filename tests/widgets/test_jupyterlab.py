@@ -27,8 +27,8 @@ def layer(x, weight):
     hidden = torch.rsqrt(x * scale)
     return (hidden @ weight).relu()
 
-x, weight = torch.empty(4096, 1024, device="meta"), torch.empty(1024, 1023, device="meta")
-c = tk.inspect(layer, x[:4092], weight, target="h100")
+x, weight = torch.empty(4096, 4096, device="meta"), torch.empty(4096, 1023, device="meta")
+c = tk.inspect(layer, x[:4095], weight, target="h100")
 space = {"XBLOCK": [128, 1024], "num_warps": [4]}
 compiled = tk.tune(lambda x: x + 1, x, target="h100", space=space, variants=False, store=False, progress=False)""",
     "first = tk.explore(c, kernel=0)\nfirst",
@@ -156,7 +156,7 @@ def lines_light_their_counterparts(e):
 def a_config_recompiles_in_place(e, page):
     before = e.fact("registers")
     e.fill("input[name=XBLOCK]", "4096")
-    assert e.fact("grid") == ["1023"] and e.fact("registers") != before and e.focus() == "num_warps"
+    assert e.fact("grid") == ["4095"] and e.fact("registers") != before and e.focus() == "num_warps"
     assert python(page, "[first.kernel.config['XBLOCK'], str(first.kernel.registers)]") == [4096, *e.fact("registers")]
     assert "LDG" in e.lines("right") and e('[data-fact="registers"] s').all_text_contents() == before
     e.fill("input[name=XBLOCK]", "100")
@@ -167,14 +167,14 @@ def a_config_recompiles_in_place(e, page):
 def a_block_that_overruns_an_unmasked_kernel_is_refused(e):
     grid = e.fact("grid")
     e.fill("input[name=XBLOCK]", "8192")
-    assert "no mask along x, so XBLOCK=8192 would run past the end of its 4,190,208" in e.text(".tkx-status")
+    assert "no mask along x, so XBLOCK=8192 would run past the end of its 16,773,120" in e.text(".tkx-status")
     assert e.fact("grid") == grid and e("input[name=XBLOCK]").input_value() != "8192"
 
 
 def enter_compiles_and_keeps_the_focus(e):
     e("input[name=XBLOCK]").fill("4096")
     e.root.page.keyboard.press("Enter")
-    assert e.settled().fact("grid") == ["1023"] and e.focus() == "XBLOCK" and e.text(".tkx-status") == ""
+    assert e.settled().fact("grid") == ["4095"] and e.focus() == "XBLOCK" and e.text(".tkx-status") == ""
 
 
 def a_finding_jumps_to_its_line(e):
@@ -188,7 +188,7 @@ def a_target_recompiles_in_place_and_keeps_the_edited_config(e, page):
     assert ".target sm_80" in e.lines("right") and "A100" in e(".tkx-head strong").text_content()
     assert python(page, "[first.result.target.arch, c.target.arch, 'relu' in first.kernel.name]") == [80, 90, True]
     assert e.text(".tkx-notice") == "Your XBLOCK=4096 for triton_poi_fused_mul_rsqrt_0 is kept."
-    assert e.choose("Kernel", "rsqrt").fact("grid") == ["1023"]
+    assert e.choose("Kernel", "rsqrt").fact("grid") == ["4095"]
     e.choose("Config", "(original)").choose("Kernel", "relu")
 
 
@@ -263,10 +263,11 @@ def a_notebook_that_reopens_on_its_kernel_has_live_explorers(page):
 
 
 def a_restart_is_announced(page):
+    shown = [explorer(page, cell) for cell in (5, 2, 1)]
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     for cell in (5, 2, 1):
         expect(output(page, cell)).to_contain_text("Python is gone")
-    e = explorer(page, 1)
+    e = shown[-1]
     assert e("[aria-label=Target]").is_disabled() and e("input[name=XBLOCK]").is_disabled()
     assert "not opened" in e.stage("right", "LLVM").lines("right")
     assert "tt.load" in e.stage("right", "TTIR").lines("right")

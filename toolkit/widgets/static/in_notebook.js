@@ -95,7 +95,7 @@ function replaceSummaries(id, channel) {
   const replace = () => {
     for (const summary of [...summaries]) {
       const own = shared.channels.get(summary.classList[1]);
-      if (!own) continue;
+      if (!own || own.gone) continue; // a notebook that is reopened gets a new channel, if its kernel still lives
       summary.className = "tex2jax_ignore mathjax_ignore"; // PTX has dollar signs
       summary.closest(".rendered_html, .jp-RenderedHTMLCommon")?.classList.remove("rendered_html", "jp-RenderedHTMLCommon");
       own.show(summary);
