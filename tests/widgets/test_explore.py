@@ -13,6 +13,7 @@ import toolkit as tk
 from tests.course import WIDGET
 from tests.widgets import results
 from toolkit._seam.inductor.preamble import IMPORTS
+from toolkit.codegen import configs
 from toolkit.views import fusion, stages
 from toolkit.widgets import compilations, pasting
 from toolkit.widgets.compilations import ExplorableCompilation
@@ -101,6 +102,15 @@ def test_outside_a_jupyter_server_the_output_is_a_widget_and_its_summary(monkeyp
     monkeypatch.delenv("JPY_SESSION_NAME", raising=False)
     data, _ = tk.explore(results.RMS_NORM)._repr_mimebundle_()
     assert WIDGET in data and data["text/html"] == tk.load(results.RMS_NORM)._repr_html_()
+
+
+def test_a_block_past_inductors_largest_is_taken_where_it_cannot_overrun(compilation):
+    kernel = next(k for k in compilation.kernels if "xindex < xnumel" in k.source and "sum" in k.name)
+    assert configs.why_wrong(replace(kernel.record, config={**kernel.config, "XBLOCK": 8192})) == ""
+    unmasked = compilation.kernel("relu_0").record
+    for size, is_wrong in [(4096, True), (16384, False), (12288, True)]:
+        record = replace(unmasked, config={**unmasked.config, "XBLOCK": 8192}, sizes={"xnumel": size})
+        assert ("past the end" in configs.why_wrong(record)) == is_wrong
 
 
 def test_a_typed_setting_is_never_run(compilation, tmp_path):

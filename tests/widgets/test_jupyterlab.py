@@ -59,6 +59,7 @@ def lab(tmp_path):
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    command += ["--LanguageServerManager.autodetect=False"]
     with (tmp_path / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=log, stderr=log)
     try:
@@ -110,8 +111,8 @@ def wait_for_the_kernel(page):
     page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
 
 
-def test_a_visit(lab, new_page, tmp_path):
-    page = new_page()
+def test_a_visit(lab, window, tmp_path):
+    page = window()
     page.goto(lab)
     wait_for_the_kernel(page)
     command(page, "notebook:run-all-cells")
@@ -120,12 +121,11 @@ def test_a_visit(lab, new_page, tmp_path):
 
     first = explorer(page, 1)
     lines_light_their_counterparts(first)
-    a_config_recompiles_in_place(first, page)
+    enter_compiles_a_config_in_place_and_keeps_the_focus(first, page)
     a_block_that_overruns_an_unmasked_kernel_is_refused(first)
-    enter_compiles_and_keeps_the_focus(first)
     a_finding_jumps_to_its_line(first)
     a_target_recompiles_in_place_and_keeps_the_edited_config(first, page)
-    the_saved_page_opens_where_the_reader_was(first, page, new_page(), tmp_path)
+    the_saved_page_opens_where_the_reader_was(first, page, window("second"), tmp_path)
     a_rebound_variable_is_pointed_out(first, page)
     a_rewritten_winner_runs_as_it_is_pasted(explorer(page, 2), page)
     a_live_tuning_shows_assembly(explorer(page, 3))
@@ -153,28 +153,20 @@ def lines_light_their_counterparts(e):
     assert "tl.load" not in e.settled().lit("left") and "tmp1" in e.lit("left")
 
 
-def a_config_recompiles_in_place(e, page):
+def enter_compiles_a_config_in_place_and_keeps_the_focus(e, page):
     before = e.fact("registers")
-    e.fill("input[name=XBLOCK]", "4096")
-    assert e.fact("grid") == ["4095"] and e.fact("registers") != before and e.focus() == "num_warps"
+    e("input[name=XBLOCK]").fill("4096")
+    page.keyboard.press("Enter")
+    assert e.settled().fact("grid") == ["4095"] and e.fact("registers") != before and e.focus() == "XBLOCK"
     assert python(page, "[first.kernel.config['XBLOCK'], str(first.kernel.registers)]") == [4096, *e.fact("registers")]
     assert "LDG" in e.lines("right") and e('[data-fact="registers"] s').all_text_contents() == before
-    e.fill("input[name=XBLOCK]", "100")
-    assert "power of two" in e(".tkx-status").text_content() and e("input[name=XBLOCK]").input_value() == "4096"
-    assert e.choose("Config", "(original)").fact("registers") == before
 
 
 def a_block_that_overruns_an_unmasked_kernel_is_refused(e):
-    grid = e.fact("grid")
     e.fill("input[name=XBLOCK]", "8192")
     assert "no mask along x, so XBLOCK=8192 would run past the end of its 16,773,120" in e.text(".tkx-status")
-    assert e.fact("grid") == grid and e("input[name=XBLOCK]").input_value() != "8192"
-
-
-def enter_compiles_and_keeps_the_focus(e):
-    e("input[name=XBLOCK]").fill("4096")
-    e.root.page.keyboard.press("Enter")
-    assert e.settled().fact("grid") == ["4095"] and e.focus() == "XBLOCK" and e.text(".tkx-status") == ""
+    assert e.fact("grid") == ["4095"] and e("input[name=XBLOCK]").input_value() == "4096" and e.focus() == "num_warps"
+    assert "power of two" in e.fill("input[name=XBLOCK]", "100").text(".tkx-status")
 
 
 def a_finding_jumps_to_its_line(e):
@@ -189,7 +181,9 @@ def a_target_recompiles_in_place_and_keeps_the_edited_config(e, page):
     assert python(page, "[first.result.target.arch, c.target.arch, 'relu' in first.kernel.name]") == [80, 90, True]
     assert e.text(".tkx-notice") == "Your XBLOCK=4096 for triton_poi_fused_mul_rsqrt_0 is kept."
     assert e.choose("Kernel", "rsqrt").fact("grid") == ["4095"]
-    e.choose("Config", "(original)").choose("Kernel", "relu")
+    before = e('[data-fact="grid"] s').all_text_contents()
+    assert e.choose("Config", "(original)").fact("grid") == before != ["4095"]
+    e.choose("Kernel", "relu")
 
 
 def a_rebound_variable_is_pointed_out(e, page):

@@ -23,15 +23,15 @@ FILTER = "[aria-label=Filter]"
 
 
 @pytest.fixture
-def opened(new_page, tmp_path):
+def opened(window, tmp_path):
     """Takes a file, or a record, which is explored as if it came from one."""
 
-    def open_page(source, sass=True, **options):
+    def open_page(source, sass=True):
         if isinstance(source, CompilationRecord):
             source = Compilation(source, live=False)
         elif isinstance(source, SweepRecord):
             source = Sweep(source)
-        return open_file(new_page(**options), tk.explore(source).save(tmp_path / "page.html", sass))
+        return open_file(window(), tk.explore(source).save(tmp_path / "page.html", sass))
 
     return open_page
 
@@ -71,8 +71,8 @@ def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
 
 def test_torchs_own_layer_shows_its_lines(opened):
     with torch.device("meta"):
-        layer, x = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0), torch.empty(8, 4, 16)
-    e = opened(tk.inspect(layer, x, target="h100").record)
+        layer, x = torch.nn.TransformerEncoderLayer(16, 1, 32, dropout=0.0), torch.empty(8, 16)
+    e = opened(tk.inspect(layer.requires_grad_(False), x, target="h100").record)
     assert "# transformer.py" in e.lines("left") and "self.self_attn(" in e.lines("left")
     assert "maximum(" in e.click(".tkx-op", "relu").lit("right") and "self.activation(" in e.lit("left")
 
@@ -154,8 +154,10 @@ def test_the_plot_too_gives_the_own_time_of_inductors_choice():
 
 def test_a_sweep_with_ten_thousand_trials(opened):
     small = files.read(results.RMS_NORM)
-    e = opened(SweepRecord({"small": small, "large": results.crowded()}, "recorded"), color_scheme="dark")
+    e = opened(SweepRecord({"small": small, "large": results.crowded()}, "recorded"))
+    e.root.page.emulate_media(color_scheme="dark")
     paper, ink = e.brightness()
+    e.root.page.emulate_media(color_scheme="light")
     assert ink > 200 > 60 > paper, "a page follows the system's theme"
     assert shown(e.choose("Kernel", "small")) == len(small.kernels[0].trials)
     assert shown(e.choose("Kernel", "large")) == 10_000 and shown(e.fill(FILTER, "tail")) == 1000
@@ -182,8 +184,8 @@ def test_five_hundred_kernels(opened):
     assert "link_499" in e.click(".tkx-others summary").click(".tkx-list .tkx-finding", "#499").chosen("Kernel")
 
 
-def test_a_page_reads_with_scripts_off(new_page, tmp_path):
-    page = new_page(java_script_enabled=False)
+def test_a_page_reads_with_scripts_off(window, tmp_path):
+    page = window(java_script_enabled=False)
     page.goto(tk.explore(results.RMS_NORM).save(tmp_path / "page.html").as_uri())
     assert "Recorded on NVIDIA H200" in page.content() and page.locator("table").is_visible()
 

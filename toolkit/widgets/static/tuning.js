@@ -142,7 +142,8 @@ class TuningExplorer {
     const settings = stage === "source" ? [...trials.parameters.map(setting).filter(([a, b]) => a[1] || b[1]), [remark, remark, false]] : [];
     const rows = [...settings, ...(code.rows ?? [])];
     const fresh = code !== this.code;
-    this.code = code;
+    if (!fresh && picked === this.picked) return;
+    Object.assign(this, { code, picked });
     if (fresh) this.panes[0].rows.node.scrollTop = 0;
     for (const [side, pane] of this.panes.entries()) {
       put(pane.heading, h("b", null, this.role(pair[side])));
