@@ -229,7 +229,9 @@ def the_magic(e, page):
 
 def nothing_is_cut_off_at_1280_pixels(page):
     assert [explorer(page, cell).cut_off() for cell in (1, 5, 2)] == [[], [], []]
-    e = explorer(page, 2).choose("Across", "variant")
+    e = explorer(page, 2).choose("Across", "load_bytes")
+    e("[aria-label=Across]").press("ArrowDown")  # the menu gets the key, not JupyterLab, and keeps the focus
+    assert e.settled().chosen("Across") == "variant" and e.focus() == "Across"
     assert "block_max+peel_rows+evict_first" in e(".tkx-chart svg > text").all_text_contents() and e.cut_off() == []
 
 

@@ -18,9 +18,11 @@ class ProfileExplorer {
 
   fill(table, title, rows, chosen) {
     const cells = (name, figures, full) => [figures.map((text) => h("span", null, text)), h("span", { class: "tkx-words", title: full }, name)];
-    const longest = rows.reduce((most, row) => Math.max(most, row.short.length), title.length);
-    table.node.style.setProperty("--columns", `${Math.max(7, this.profile.unit.length + 1)}ch 7ch 7ch 10ch ${longest + 3}ch`);
-    put(table.head, cells(title, [this.profile.unit, "floor", "lost", "launches"]));
+    const titles = [this.profile.unit, "floor", "lost", "launches"];
+    const width = (heading, text, gap = 1) => `${rows.reduce((most, row) => Math.max(most, text(row).length), heading.length) + gap}ch`;
+    const widths = [...titles.map((heading, at) => width(heading, (row) => row.figures[at])), width(title, (row) => row.short, 3)];
+    table.node.style.setProperty("--columns", widths.join(" "));
+    put(table.head, cells(title, titles));
     table.cursor = chosen;
     table.show(rows.length, (at) => h("div", { class: classes({ "tkx-trial": true, "tkx-lit": at === chosen }) }, cells(rows[at].short, rows[at].figures, rows[at].name)));
     table.reveal(chosen);

@@ -20,9 +20,9 @@ class Shell {
     [this.top, this.farewell, this.notices, this.status, this.bottom] = parts;
     for (const part of parts.slice(1, 4)) part.setAttribute("role", "status");
     this.explorer = new { compilation: CompilationExplorer, profile: ProfileExplorer, tuning: TuningExplorer }[host.kind](this);
-    // The attribute keeps JupyterLab from taking the arrow keys.
-    const attributes = { class: `tkx tkx-${host.kind}`, "data-lm-suppress-shortcuts": "true" };
-    this.node = h("div", attributes, parts.slice(0, 4), this.explorer.node, this.bottom);
+    // JupyterLab takes keys such as the arrows as its own shortcuts, unless the element with the focus has this attribute.
+    const onfocusin = ({ target }) => target.setAttribute("data-lm-suppress-shortcuts", "true");
+    this.node = h("div", { class: `tkx tkx-${host.kind}`, onfocusin }, parts.slice(0, 4), this.explorer.node, this.bottom);
   }
 
   head(title, subtitle, controls) {
