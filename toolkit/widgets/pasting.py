@@ -33,7 +33,7 @@ def definitions(listing: str) -> str:
     if (source := _read(listing)) is None:
         return listing
     defined = {node.name for node in source.functions}
-    needed, borrowed = {"triton", *_globals(source.module)}, {}
+    needed, borrowed = {"triton", *_globals(source.module)}, dict[str, str]()
     # Older files hold a kernel without its helpers.
     while (lacking := needed - defined - IMPORTS.keys() - borrowed.keys()) and lacking & _helpers().keys():
         for name in sorted(lacking & _helpers().keys()):
