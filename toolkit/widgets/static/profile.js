@@ -17,8 +17,12 @@ class ProfileExplorer {
   }
 
   fill(table, title, rows, chosen) {
-    const cells = (name, figures, full) => [h("span", { class: "tkx-words", title: full }, name), figures.map((text) => h("span", null, text))];
-    put(table.head, cells(title, [this.profile.unit, "floor", "lost", "launches"]));
+    const cells = (name, figures, full) => [figures.map((text) => h("span", null, text)), h("span", { class: "tkx-words", title: full }, name)];
+    const titles = [this.profile.unit, "floor", "lost", "launches"];
+    const width = (heading, text, gap = 1) => `${rows.reduce((most, row) => Math.max(most, text(row).length), heading.length) + gap}ch`;
+    const widths = [...titles.map((heading, at) => width(heading, (row) => row.figures[at])), width(title, (row) => row.short, 3)];
+    table.node.style.setProperty("--columns", widths.join(" "));
+    put(table.head, cells(title, titles));
     table.cursor = chosen;
     table.show(rows.length, (at) => h("div", { class: classes({ "tkx-trial": true, "tkx-lit": at === chosen }) }, cells(rows[at].short, rows[at].figures, rows[at].name)));
     table.reveal(chosen);
@@ -37,7 +41,7 @@ class ProfileExplorer {
     const exact = (row) => (found.kernel ? row.name === found.kernel && row.graph === found.graph : atLine(row) && row.kernel < 0);
     const row = rows.findIndex(rows.some(exact) ? exact : atLine);
     const words = [h("b", null, found.code), found.stake && ` (${found.stake})`, ` ${found.cause} `, h("i", null, `Try: ${found.advice}`)];
-    return button([words, found.place && h("code", null, ` ${found.place}`)], () => row >= 0 && this.open(0, row), { class: "tkx-finding" });
+    return button([words, found.place && h("code", null, found.place)], () => row >= 0 && this.open(0, row), { class: "tkx-finding" });
   }
 
   // The explorer below can move to another kernel, and the rows then follow it.
