@@ -34,7 +34,8 @@ def test_questions_about_the_gpu_break_no_graph():
     torch.testing.assert_close(tk.emulate(scaled, x), x.sin() * 132 + 15)
     c = tk.inspect(scaled, x, target="h100")
     assert not c.graph_breaks and not c.guesses and len(c.kernels) == 1
-    assert any("clocks" in guess for guess in c.retarget({"arch": 86, "sms": 82}).guesses)
+    with pytest.warns(UserWarning, match="not the program that it was"):
+        assert any("clocks" in guess for guess in c.retarget({"arch": 86, "sms": 82}).guesses)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
