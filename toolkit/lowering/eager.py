@@ -156,7 +156,7 @@ class _Evaluator:
             case "asm":
                 return expr.data.run(self.name, args)
             case "philox":
-                return philox(*args)[expr.data]
+                return philox(*args)
             case "item":
                 return args[0][expr.data]
             case "custom":

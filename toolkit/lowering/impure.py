@@ -21,6 +21,8 @@ def _with_seeds(calls: Sequence[Sequence[Any]], is_random: bool) -> Sequence[Seq
     if (seed := calls[0][-1]) is None:
         device = next(arg.device for arg in calls[0] if isinstance(arg, torch.Tensor))
         seed = torch.randint(2**62, (), device=device)
+        if len(calls) > 1 and torch.compiler.is_compiling():
+            [seed] = together([seed])  # or each thread of each call would draw it again
     return [[*args[:-1], seed.long() + (k << 32) if k else seed] for k, args in enumerate(calls)]
 
 

@@ -73,8 +73,8 @@ class Expr:
     divisor  mask, value             the user's line (value, once it is known not to be zero)
     check    mask, condition         (the message, the user's line); it is the condition
     asm      *operands               a `BoundAsm`; the value is a tuple
-    item     asm                     which output
-    philox   seed, counter           which of the four random words
+    philox   seed, counter           None; the value is a tuple of four random words
+    item     asm or philox           which output
     where    condition, a, b         "floor_divide" or "remainder", if it ends that integer operation
     custom   value, *inputs          the rule that replaces the derivative of value
     ======== ======================= ==========================================================

@@ -147,8 +147,9 @@ class Formulas:
         """Whether `expr` is a formula that Inductor's 32-bit index arithmetic is sure to hold."""
         if (formula := self.of(expr)) is None:
             return False
-        if formula.is_Symbol or (formula.is_Add and len(formula.args) == 2 and _largest_number(formula) < 2**16):
-            return all(term.is_Atom for term in formula.args)
+        is_short = formula.is_Symbol or (formula.is_Add and len(formula.args) == 2 and _largest_number(formula) < 2**16)
+        if is_short and all(term.is_Atom for term in formula.args):
+            return True
         return self.never_negative(formula + 2**30) and self.never_negative(2**30 - formula)
 
     def _is_size(self, formula: sympy.Expr) -> bool:

@@ -25,7 +25,8 @@ def rounded_cast(x: Value, dtype: torch.dtype, rounding: str) -> Value:
     if dtype == E8M0:
         return _to_e8m0(x, rounding)
     if rounding == "stochastic":
-        random = randomness.bits()  # for every dtype, since the op's schema has a seed for all or for none
+        # For every dtype, since the op's schema has a seed for all or for none.
+        random = randomness.bits(16 if dtype == torch.bfloat16 else 32)
         if x.dtype.is_floating_point and (dtype.itemsize < 4 or not dtype.is_floating_point):
             x = node("custom", [_stochastic(convert(x, torch.float32), dtype, random), x], torch.float32, _unchanged)
     return convert(x, dtype, rounds=True)
@@ -47,11 +48,10 @@ def _in_steps(size: Value, mantissa: int, smallest_normal: float) -> tuple[Value
 
 def _stochastic(x: Value, dtype: torch.dtype, random: Value) -> Value:
     """One of the two nearest values of `dtype`, such that the mean is `x`."""
-    noise = convert(random >> 8, torch.int32)
     if dtype == torch.bfloat16:  # it is the upper half of a float32
-        is_nan = x != x
-        upper = (_bits(F["where"](is_nan, 0, x)) + (noise & 0xFFFF)) & -0x10000
-        return F["where"](is_nan, x, F["bitcast"](upper, torch.float32))
+        upper = (_bits(x) + convert(random, torch.int32)) & -0x10000
+        return F["where"](x != x, x, F["bitcast"](upper, torch.float32))
+    noise = convert(random >> 8, torch.int32)
     steps, step = abs(x), as_value(1)
     if dtype.is_floating_point:
         steps, step = _in_steps(steps, -int(math.log2(torch.finfo(dtype).eps)), torch.finfo(dtype).smallest_normal)

@@ -12,9 +12,10 @@ import torch
 
 from toolkit._seam.inductor.lowering import loops, sizes
 from toolkit._seam.inductor.lowering.loops import ops
+from toolkit._seam.triton import assembler
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.ir import PRIMITIVES, Array, Expr
-from toolkit.lowering.randomness import philox
+from toolkit.lowering.randomness import PHILOX_PTX, philox
 from toolkit.lowering.ranges import Formulas
 from toolkit.memory import BITS
 
@@ -28,6 +29,10 @@ class CallSite:
     triton: bool
     inlined: bool
     instance: int = field(default_factory=itertools.count(1).__next__)
+
+    @functools.cached_property
+    def is_nvidia(self) -> bool:
+        return self.device.type == "cuda" and isinstance(assembler.architecture(self.device), int)
 
 
 class Scalars:
@@ -100,11 +105,7 @@ class Scalars:
             case "asm":
                 return self._asm(expr, args)
             case "philox":
-                if self.site.triton:
-                    return ops.toolkit_philox(*args, word=expr.data)
-                return philox(args[0], args[1], lambda n: ops.constant(n, torch.int64), ops.bitwise_right_shift)[
-                    expr.data
-                ]
+                return self._philox(*args)
             case "item":
                 return args[0][expr.data]
             case "check":
@@ -159,6 +160,14 @@ class Scalars:
             bits = BITS[dtype.itemsize]
             narrow = ops.to_dtype_bitcast(ops.to_dtype_bitcast(narrow, bits, dtype), dtype, bits)
         return ops.to_dtype(narrow, torch.float32, src_dtype=dtype)
+
+    def _philox(self, seed: Any, counter: Any) -> Sequence[Any]:
+        if not self.site.triton:
+            return philox(seed, counter, lambda n: ops.constant(n, torch.int64), ops.bitwise_right_shift)
+        if not self.site.is_nvidia:
+            return [ops.toolkit_philox(seed, counter, word=k) for k in range(4)]
+        words = [ops.toolkit_asm(seed, counter, call=tuple(PHILOX_PTX), output=k, instance=0) for k in range(4)]
+        return [self._convert(word, torch.uint32, torch.int64) for word in words]
 
     def _asm(self, expr: Expr, args: list[Any]) -> Sequence[Any]:
         bound = expr.data

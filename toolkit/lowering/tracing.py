@@ -17,14 +17,16 @@ _draws: ContextVar["Draws | None"] = ContextVar("toolkit_draws", default=None)
 
 @dataclass
 class Draws:
-    """The input that holds a definition's seed, and how many random words it has drawn for an element."""
+    """The input that holds a definition's seed, and how many random bits it has drawn for an element."""
 
     seed: Array | None
     count: int = 0
 
-    def take(self) -> int:
-        self.count += 1
-        return self.count - 1
+    def take(self, width: int) -> int:
+        """Where the next draw starts, which is at a multiple of its width."""
+        start = self.count + -self.count % width
+        self.count = start + width
+        return start
 
 
 def is_tracing() -> bool:
