@@ -72,10 +72,12 @@ def _int4_linear(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) ->
     return F.linear(x, ((codes - 8) * scales[..., None, None]).flatten(1))
 
 
-def _nibble(word: Any, n: int) -> Any:
-    """Nibble `n` less 8, with no conversion: it is masked into a float32 whose unit lies at its lowest bit."""
-    word, shift = word >> 16 if n > 3 else word, 4 * (n % 4)
-    return ops.bitcast(word & (15 << shift) | (150 - shift) << 23, torch.float32) - (2.0 ** (23 - shift) + 8)
+def _nibble(word: Any, n: Any) -> Any:
+    """Nibble `n` less 8, with no conversion: half of the word goes into the float32 2**23, whose last place is 1."""
+    n, two_to_23 = ops.cast(n, torch.int32), 150 << 23
+    half, shift = (word >> (n & 4) * 4) & 0xFFFF | two_to_23, (n & 3) * 4
+    unit = ops.bitcast((127 - shift) << 23, torch.float32)  # 2**-shift
+    return ops.bitcast(half & (15 << shift | two_to_23), torch.float32) * unit - (2**23 * unit + 8)
 
 
 @tk.define(reference=_int4_linear)
@@ -93,7 +95,7 @@ def int4_linear(x: Any, packed: Any, scales: Any) -> torch.Tensor:
         codes = packed.reshape(outputs, groups, words)
         weight = tk.compute(
             (outputs, groups, 8, words),
-            lambda j, g, n, w: (((codes[j, g, w] >> 4 * n.int()) & 15) - 8) * scales[j, g],
+            lambda j, g, n, w: _nibble(codes[j, g, w], n) * scales[j, g],
             x.dtype,
         )
         return x @ weight.reshape(outputs, x.shape[-1]).T

@@ -12,6 +12,7 @@ import torch
 
 from toolkit._seam.inductor.lowering import loops, sizes, triton_ops
 from toolkit._seam.inductor.lowering.loops import Box, ops
+from toolkit._seam.inductor.lowering.packed_matmul import packed_matmul
 from toolkit.lowering import dtypes, ir
 from toolkit.lowering.asm_call import AsmCall
 from toolkit.lowering.contractions import FEW_ROWS, Matmul, as_matmul, at_most
@@ -111,7 +112,9 @@ class _Emitter:
             loops.view(self.operand(read, read.dtype), order, shape) for read, order, shape in matmul.operands()
         ]
         shape, order = matmul.result(array)
-        product = loops.view(loops.view(loops.matmul(*operands), (), shape), order, array.shape)
+        fused = packed_matmul(*operands) if self.site.triton and not matmul.batch else None
+        product = loops.matmul(*operands) if fused is None else fused
+        product = loops.view(loops.view(product, (), shape), order, array.shape)
         if order == sorted(order):
             self.products[array] = product
         return self.converted(product, array.shape, dtypes.wide(array.dtypes[0]))
