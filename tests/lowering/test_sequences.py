@@ -66,6 +66,14 @@ def test_second_derivatives_forward_mode_and_vmap():
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("compile", [lambda f: f, torch.compile(backend="aot_eager")], ids=["eager", "compiled"])
+def test_a_result_may_be_changed_in_place_before_the_backward(compile):
+    x = randn(2, 5)
+    result = compile(tk.define(lambda x: ops.scan("prod", x)))(x)
+    ours, theirs = (torch.autograd.grad(each.sum(), x) for each in (result.mul_(3), 3 * x.double().cumprod(-1)))
+    torch.testing.assert_close(ours, theirs)
+
+
 def meta(*shape, grad=True):
     return torch.empty(shape, dtype=BF16, device="meta", requires_grad=grad)
 
@@ -74,7 +82,7 @@ def meta(*shape, grad=True):
 def test_a_recurrence_and_its_gradient_are_one_pass_each():
     compilation = tk.inspect(gated_recurrence, meta(8, 4096, 2048), meta(8, 4096, 2048), target="h100", backward=True)
     assert [kernel.source.count("tl.associative_scan") for kernel in compilation.kernels] == [1, 1]
-    assert [(k.source.count("tl.load"), k.source.count("tl.store")) for k in compilation.kernels] == [(2, 1), (3, 2)]
+    assert [(k.source.count("tl.load"), k.source.count("tl.store")) for k in compilation.kernels] == [(2, 2), (3, 2)]
 
 
 def test_rope_and_its_gradient_are_one_launch_each_with_wide_accesses():

@@ -35,6 +35,7 @@ class Recipe:
     backward: Backward | None = None
     is_pointwise: bool = False  # it is a pointwise op, or a gradient of one
     line: Line | None = None  # where the user defined it
+    has_copies: bool = False  # the second half of its outputs repeats the first, for its backward alone
 
 
 class DispatcherOp:
@@ -51,8 +52,8 @@ class DispatcherOp:
         LIBRARY.impl(name, untraced(self._eager), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, fake, lib=LIBRARY)
         torch.library.register_vmap(self.overload, untraced(self._vmap), lib=LIBRARY)
-        autograd = dispatch.autograd_kernel(self.overload, self._save, self._backward, jvp)
-        LIBRARY.impl(name, untraced(lambda *args: self._pack(autograd(*args))), "Autograd", with_keyset=True)
+        self._record = dispatch.autograd_kernel(self.overload, self._save, self._backward, jvp)
+        LIBRARY.impl(name, untraced(self._autograd), "Autograd", with_keyset=True)
         loops.register(self.overload, raising_as(LoweringError, self._lower))
         if torch.distributed.is_available():
             from torch.distributed.tensor import DTensor
@@ -141,12 +142,31 @@ class DispatcherOp:
             )
         return loops.call_eagerly(self.overload, complete)
 
+    def _autograd(self, keys: Any, *args: Any) -> Any:
+        """A recurrence's gradient needs its result, which the caller may change. A copy costs less than a pass."""
+        recipe = self.recipe
+        is_recorded = torch.is_grad_enabled() and any(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
+        may_scan = is_recorded and not (recipe.is_pointwise or recipe.backward or recipe.has_copies)
+        if may_scan and derivative.scanned_outputs(program := self.program_for(self.complete(args))):
+            return self._pack(self.with_copies()(*args)[: len(program.outputs)])
+        return self._pack(self._record(keys, *args))
+
+    def with_copies(self) -> "DispatcherOp":
+        """This op with each output twice."""
+        parent = self.recipe
+
+        def trace(types: Sequence[Any]) -> Program:
+            program = self.recipe.trace(types)
+            return replace(program, outputs=program.outputs * 2)
+
+        symbol, outputs = f"{parent.symbol}_saving", parent.outputs and 2 * parent.outputs
+        return op_for(replace(parent, symbol=symbol, outputs=outputs, trace=trace, has_copies=True))
+
     def _save(self, ctx: Any, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
-        # A recurrence's gradient needs its result, and computing that again would be a second pass.
-        may_scan = any(ctx.needs_input_grad) and not self.recipe.is_pointwise and self.recipe.backward is None
-        kept = derivative.scanned_outputs(self.program_for(self.complete(args))) if may_scan else {}
-        ctx.save_for_backward(*tensors, *(output if k in kept else None for k, output in enumerate(outputs)))
+        scanned = derivative.scanned_outputs(self.program_for(self.complete(args))) if self.recipe.has_copies else {}
+        kept = [output if k in scanned and 2 * k >= len(outputs) else None for k, output in enumerate(outputs)]
+        ctx.save_for_backward(*tensors, *kept)
         ctx.save_for_forward(*tensors)
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.output_types = types_of(outputs)

@@ -66,6 +66,7 @@ class Op(dispatch.Handle):
             # A graph from the disk cache may name these without ever tracing the backward.
             if not recipe.is_pointwise:
                 self._registered.gradients(self._outputs)
+                self._registered.with_copies().gradients(2 * self._outputs)
             for position, parameter in enumerate(definition.parameters):
                 if parameter.is_tensor:
                     self._registered.gradient(position, self._outputs)
