@@ -86,7 +86,7 @@ class KernelSwitch:
             is_known = not tuned or alike or kernel.key in tuned.keys or (wrapper.is_backward and not tuned.backward)
             if choices := self._choices(kernel, alike):
                 try:
-                    launched = self._load_all(kernel, choices)
+                    launched = default if _is_inductors(kernel, choices) else self._load_all(kernel, choices)
                     pins = [_pin(kernel, each.choice) for each in choices]
                     self.covered |= {each.kernel.key for each in choices}
                 except Exception as error:
@@ -155,6 +155,13 @@ def check_platform(tuned: TunedPlan) -> str:
 
 def _pin(kernel: GeneratedKernel, choice: KernelChoice) -> Pin:
     return Pin(kernel.name, choice.change.name if choice.change else DEFAULT, choice.config)
+
+
+def _is_inductors(kernel: GeneratedKernel, choices: list[_Chosen]) -> bool:
+    """A foreach kernel takes seconds to compile again, and Inductor tries no config on it but those that it lists."""
+    return kernel.kind == "foreach" and all(
+        not each.choice.change and (each.choice.config,) == kernel.limits.proposed for each in choices
+    )
 
 
 def _load(default: GeneratedKernel, choice: KernelChoice) -> Any:

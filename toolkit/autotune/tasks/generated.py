@@ -19,6 +19,8 @@ from toolkit.kernels.limits import OPTIONS
 from toolkit.records.tuning import DEFAULT, Config, KernelTuning
 
 MOST_REWRITTEN = 12
+# A foreach kernel has no loop to pipeline, and its block is fixed. Fewer warps take many seconds to compile.
+_FOREACH = {"num_warps": (4, 8), "num_stages": (1,)}
 NO_KERNELS = (
     "This function launches no Triton kernel that can be tuned: its work is all in library calls or outside "
     "the compiled graph. tk.inspect shows where. options={'max_autotune': True} lets matmuls become templates."
@@ -81,7 +83,8 @@ def _task(
     default, *proposed = inductors_configs(launched)
     favoured = [config for config in settings.favoured.get(name, ()) if not limits.why_illegal(config)]
     required = [default] if limits.order_is_fixed else [default, *proposed, *favoured]
-    others = constrain(launch_spaces.candidates(limits, default, {}, axes), settings.constraints)
+    own_axes = {name: _FOREACH[name] for name in _FOREACH.keys() - axes.keys()} if kernel.kind == "foreach" else {}
+    others = constrain(launch_spaces.candidates(limits, default, own_axes, axes), settings.constraints)
     searches = [_search(launched, kernel, DEFAULT, Space.of(required, others))]
     twin = None
     if variants and (twin_source := rewrites.float64_twin(kernel.text, kernel.name)):
