@@ -50,6 +50,21 @@ def test_values_and_gradients(form):
     check(form, cases[1:3] if form == "cpp" else cases)
 
 
+@tk.define
+def mean_product(a, b):
+    """In float16 the sum alone overflows, and what is left of it after the subtraction would be lost."""
+    size = *a.shape[:-1], b.shape[-2]
+    return tk.compute(size, lambda *i: ops.reduce("sum", 32, lambda k: a[*i[:-1], k] * b[*i[:-2], i[-1], k]) / 32 - 4096)
+
+
+@each_form
+def test_a_sum_of_products_is_not_rounded_before_what_follows(form):
+    plain = lambda a, b: (a.double() @ b.double().mT / 32 - 4096).to(a.dtype)
+    near_64 = lambda *shape: (64 + randn(*shape, 32, grad=False)).half()
+    shapes = [((6,), (7,)), ((2, 6), (2, 7))]
+    check(form, [Case(str(a), mean_product, plain, (near_64(*a), near_64(*b))) for a, b in shapes])
+
+
 def test_dynamic_sizes():
     check("emulated", [Case("product", product, torch.matmul, (randn(2, 9, 20), randn(20, 17)))], dynamic=True)
 
@@ -82,9 +97,14 @@ def meta(*shape, dtype=BF16, grad=False):
 
 @pytest.mark.contract
 def test_a_matmul_and_its_gradients_go_to_tensor_cores_with_no_copy():
-    op = tk.define(lambda x, weight: x @ weight.T)
-    compilation = tk.inspect(op, meta(2, 64, 256, grad=True), meta(512, 256, grad=True), target="h100", backward=True)
-    assert len(compilation.extern_calls) == 3 and not compilation.kernels
+    @tk.define
+    def summed(x, w):
+        return tk.compute((x.shape[0], w.shape[0]), lambda i, j: ops.reduce("sum", x.shape[1], lambda k: x[i, k] * w[j, k]))
+
+    linear = tk.define(lambda x, weight: x @ weight.T)
+    args = [meta(*shape, grad=True) for shape in ((2, 64, 256), (512, 256), (64, 32), (48, 32))]
+    compilation = tk.inspect(lambda *a: (linear(*a[:2]), summed(*a[2:])), *args, target="h100", backward=True)
+    assert len(compilation.extern_calls) == 6 and not compilation.kernels
 
 
 @pytest.mark.contract
@@ -95,6 +115,29 @@ def test_a_template_takes_the_epilogue_and_has_its_blocks_tuned():
     tuning = tk.tune(linear_gelu, *args, target="h100", options=options, space=space, variants=False)
     [kernel] = tuning.kernels
     assert "tl.dot" in kernel.source and "erf" in kernel.source and {32, 64} <= set(tuning.trials["BLOCK_M"])
+
+
+@tk.define
+def int8_linear(x, codes, scales, bias):
+    weight = tk.compute(codes.shape, lambda j, k: codes[j, k] * scales[j, k // 32])
+    return x @ weight.T + bias
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("form", ["emulated", pytest.param("cuda-compiled", marks=pytest.mark.gpu)])
+def test_a_packed_operand_is_unpacked_inside_the_matmul(form):
+    half = lambda *shape: randn(*shape, dtype=torch.float16, grad=False)
+    weight, x = half(2830, 256) / 16, half(7, 256)
+    packed, scales = library.quantize_int4(weight, 64)
+    codes = (weight * 400).char()[:, 64:]
+    unpacked = lambda x, codes, scales, bias: F.linear(x, codes * scales.repeat_interleave(32, 1), bias)
+    cases = [
+        Case("int4", library.int4_linear, library.int4_linear.reference, (x, packed, scales), 1e-2),
+        Case("int8", int8_linear, unpacked, (x[:, 64:], codes, half(2830, 6) / 400, half(2830)), 1e-2),
+    ]
+    check(form, cases)
+    compilation = tk.inspect(lambda: [case.op(*case.args) for case in cases], target="h100")
+    assert ["tl.dot" in kernel.source for kernel in compilation.kernels] == [True, True]
 
 
 def test_few_rows_of_int4_are_one_kernel_that_never_stores_the_weights():

@@ -76,7 +76,7 @@ def _nibble(word: Any, n: Any) -> Any:
     """Nibble `n` less 8, with no conversion: half of the word goes into the float32 2**23, whose last place is 1."""
     n, two_to_23 = ops.cast(n, torch.int32), 150 << 23
     half, shift = (word >> (n & 4) * 4) & 0xFFFF | two_to_23, (n & 3) * 4
-    unit = ops.bitcast((127 - shift) << 23, torch.float32)  # 2**-shift
+    unit = 1 / (1 << shift)
     return ops.bitcast(half & (15 << shift | two_to_23), torch.float32) * unit - (2**23 * unit + 8)
 
 

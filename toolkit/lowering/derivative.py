@@ -100,7 +100,7 @@ def _through_matmul(array: Array, matmul: Matmul, grad: Any) -> list[tuple[Expr,
     """Each operand's gradient is a matmul too, in the same dtype."""
     kept = array.axes[: len(array.shape)]
     index = tuple(map(Value, kept))
-    incoming = mapped(kept, convert(grad(index), array.dtypes[0]))[index]
+    incoming = mapped(kept, convert(grad(index), array.exprs[0].dtype))[index]
     found = []
     for read, other, over in ((matmul.left, matmul.right, matmul.columns), (matmul.right, matmul.left, matmul.rows)):
         own = read.args[1:]

@@ -93,7 +93,7 @@ class _Evaluator:
         )
         shape, order = matmul.result(array)
         with torch.autocast(self.device.type, enabled=False):
-            return (left @ right).view(shape).permute(order)
+            return (left.to(array.dtypes[0]) @ right.to(array.dtypes[0])).view(shape).permute(order)
 
     def reduce(self, array: Array, ranges: Ranges) -> torch.Tensor:
         kept = len(array.shape)

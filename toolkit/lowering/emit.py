@@ -44,7 +44,7 @@ def lower(program: Program, args: Sequence[Any], device: torch.device, triton: b
     elif needs_eager or has_codes or is_unordered:
         return None
     emitter = _Emitter(site, dict(zip(program.inputs, args, strict=True)))
-    emitter.build(arrays)
+    emitter.build(arrays, program.outputs)
     outputs = [loops.view_as(emitter.output(array), array.dtypes[0]) for array in program.outputs]
     if not site.inlined and any(not call.data.call.is_pure for call in calls):
         for output in outputs:
@@ -67,15 +67,22 @@ class _Emitter:
         self.site, self.args, self.device = site, args, site.device
         self.boxes: dict[Array, list[Box]] = {}
         self.products: dict[Array, Box] = {}  # each matmul in its own dtype, which may be narrow
+        self.only_stored_as: dict[Array, torch.dtype] = {}  # what nothing reads but an output of that dtype
         self.returned: set[Array] = set()
         self.in_registers: dict[Array, Callable[..., Any]] = {}  # what reads a scan, while its epilogue runs
 
-    def build(self, arrays: list[Array]) -> None:
+    def build(self, arrays: list[Array], outputs: Sequence[Array]) -> None:
         readers: Counter[Array] = Counter()
         for array in arrays:
             for load in ir.loads(array):
                 is_broadcast = not at_most(set(array.axes) - load.free, FEW_ROWS) and as_matmul(array) is None
                 readers[load.data.array] += 2 if is_broadcast else 1
+        for output in outputs:
+            array = output
+            while (read := copied(array, may_round=True)) and readers[array := read.data.array] == 1:
+                if array in outputs:
+                    break
+                self.only_stored_as[array] = output.dtypes[0]
         for array in arrays:
             self.boxes[array] = self.array(array)
             if array.kind in ("input", "map") and not self.site.inlined:
@@ -112,8 +119,12 @@ class _Emitter:
             loops.view(self.operand(read, read.dtype), order, shape) for read, order, shape in matmul.operands()
         ]
         shape, order = matmul.result(array)
-        fused = packed_matmul(*operands) if self.site.triton and not matmul.batch else None
-        product = loops.matmul(*operands) if fused is None else fused
+        narrow = matmul.left.dtype
+        dtype = narrow if self.only_stored_as.get(array) == narrow else array.dtypes[0]
+        if dtype != narrow and self.device.type != "cuda":  # only a GPU's library gives a wider result
+            operands = [self.converted(each, each.get_size(), dtype) for each in operands]
+        fused = packed_matmul(*operands, dtype) if self.site.triton and not matmul.batch else None
+        product = loops.matmul(*operands, dtype) if fused is None else fused
         product = loops.view(loops.view(product, (), shape), order, array.shape)
         if order == sorted(order):
             self.products[array] = product

@@ -57,8 +57,7 @@ def reduce(kind: str, shape: Any, element: Callable[..., Any]) -> Value:
     if kind == "any":
         return reduced(kind, axes, convert(value, torch.bool))
     if kind == "sum" and value.dtype.is_floating_point:
-        value, outside = contractions.factored(axes, value)
-        return functools.reduce(operator.mul, outside, reduced(kind, axes, value))
+        return _float_sum(axes, value, may_round=False)
     if kind in ("sum", "prod"):
         return reduced(kind, axes, value if value.dtype.is_floating_point else convert(value, torch.int64))
     if value.dtype.is_floating_point or value.dtype.itemsize >= 4:
@@ -67,13 +66,23 @@ def reduce(kind: str, shape: Any, element: Callable[..., Any]) -> Value:
     return extreme if kind.startswith("arg") else convert(extreme, value.dtype)
 
 
-def reduced(kind: str, axes: Sequence[Expr], value: Value, kept: Sequence[Expr] = ()) -> Value:
-    """The reduction of `value` over existing `axes`. `kept` gives the other axes an order."""
+def _float_sum(axes: Sequence[Expr], element: Value, may_round: bool) -> Value:
+    element, outside = contractions.factored(axes, element)
+    return functools.reduce(operator.mul, outside, reduced("sum", axes, element, may_round=may_round))
+
+
+def reduced(kind: str, axes: Sequence[Expr], value: Value, kept: Sequence[Expr] = (), may_round: bool = True) -> Value:
+    """The reduction of `value` over existing `axes`. `kept` gives the other axes an order.
+
+    A matmul rounds its result to the array's dtype, which is a wide one unless it `may_round`.
+    """
     kept = kept or outer_axes([value.expr], axes)
     dtype = torch.int64 if kind.startswith("arg") else value.dtype
     if not axes:
         return convert(as_value(0), dtype) if kind.startswith("arg") else value
-    return load(Array("reduce", ir.lengths(kept), (dtype,), (*kept, *axes), (value.expr,), kind), [*map(Value, kept)])
+    held = dtype if may_round else dtypes.wide(dtype)
+    array = Array("reduce", ir.lengths(kept), (held,), (*kept, *axes), (value.expr,), kind)
+    return convert(load(array, [*map(Value, kept)]), dtype)
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -89,9 +98,9 @@ def matmul(a: Any, b: Any) -> Tensor:
 
     def element(*at: Value) -> Value:
         outer, i, j = at[: len(batch)], at[len(batch) :][: len(rows)], at[len(batch) + len(rows) :]
-        total = reduce(
-            "sum", a.shape[-1], lambda k: broadcast_at(a, [*outer, *i, k]) * broadcast_at(b, [*outer, k, *j])
-        )
+        axes, term = over(a.shape[-1:], lambda k: broadcast_at(a, [*outer, *i, k]) * broadcast_at(b, [*outer, k, *j]))
+        is_float = term.dtype.is_floating_point
+        total = _float_sum(axes, term, may_round=True) if is_float else reduced("sum", axes, convert(term, torch.int64))
         return convert(total, dtypes.promote((each.dtype, dtypes.Strength.TENSOR) for each in (a, b)))
 
     return compute((*batch, *rows, *b.shape[max(b.ndim - 1, 1) :]), element)

@@ -12,7 +12,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ops_handler import MockHandler
 from torch._inductor.subgraph_lowering import PointwiseSubgraphLowering
-from torch._inductor.utils import get_current_backend, ir_dataclass
+from torch._inductor.utils import get_current_backend, ir_dataclass, use_aten_gemm_kernels
 from torch._inductor.virtualized import V, ops
 from torch._subclasses import FakeTensorMode
 
@@ -157,10 +157,16 @@ def sort(keys: Box, descending: bool) -> list[Box]:
     return list(lowering.lowerings[torch.ops.aten.sort.stable](keys, stable=True, dim=-1, descending=descending))
 
 
-def matmul(left: Box, right: Box) -> Box:
+def matmul(left: Box, right: Box, dtype: torch.dtype) -> Box:
     """Of two matrices, or two batches. It is a library's, or under max-autotune the fastest template."""
     op = torch.ops.aten.mm if len(left.get_size()) == 2 else torch.ops.aten.bmm
-    return lowering.lowerings[op.default](left, right)
+    if dtype == left.get_dtype():
+        return lowering.lowerings[op.default](left, right)
+    if use_aten_gemm_kernels():
+        return lowering.lowerings[op.default](left, right, dtype)
+    # Inductor offers no template for `out_dtype=`, though they store any.
+    layout = ir.FixedLayout(left.get_device(), dtype, [*left.get_size()[:-1], right.get_size()[-1]])
+    return lowering.lowerings[op.default](left, right, layout=layout)
 
 
 def scatter_add(total: Box, source: Sequence[Any], index: Callable[..., Any], element: Element) -> Box:

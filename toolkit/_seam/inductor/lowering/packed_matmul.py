@@ -14,7 +14,7 @@ from torch._inductor import ir
 from torch._inductor.kernel.mm_common import mm_grid
 from torch._inductor.ops_handler import DefaultHandler, MockHandler, WrapperHandler
 from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.select_algorithm import TritonTemplate
+from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import sympy_index_symbol, triton_type
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
@@ -28,7 +28,7 @@ _NOT_IN_A_TEMPLATE = {"masked", "indirect_indexing", "check_bounds", "device_ass
 _NOT_IN_A_TEMPLATE |= {"toolkit_check", "load_seed"}
 
 # The sum runs over (group, part, lane). The parts are unrolled, and `idx_k` counts the rest, of which there are K.
-_ROW, _COLUMN, _GROUP, _PART, _LANE, _K = map(sympy_index_symbol, ("idx_m", "idx_n", "idx_g", "part", "lane", "idx_k"))
+_ROW, _COLUMN, _GROUP, _PART, _LANE, _K = (sympy_index_symbol(f"idx_{letter}") for letter in "mngplk")
 _SOURCE = """
 {{def_kernel()}}
     M = {{size(None, 0)}}
@@ -44,7 +44,7 @@ _SOURCE = """
     for start in range(0, K, BLOCK_K):
         idx_k = start + tl.arange(0, BLOCK_K)[None, :].to(INDEX_DTYPE)
         idx_g = start // LANES + tl.arange(0, GROUPS)[None, :].to(INDEX_DTYPE)
-        for part in tl.static_range(PARTS):
+        for idx_p in tl.static_range(PARTS):
             {{modification(0, "a") | indent_except_first(3)}}
             {{modification(1, "b") | indent_except_first(3)}}
             a = tl.broadcast_to(a, (BLOCK_M, BLOCK_K)).to(OPERAND_TYPE)
@@ -161,7 +161,7 @@ def _split(address: sympy.Expr, others: list[sympy.Expr], length: int) -> _Split
     return None
 
 
-def packed_matmul(left: Box, right: Box) -> Box | None:
+def packed_matmul(left: Box, right: Box, result_dtype: torch.dtype) -> Box | None:
     """`left @ right`, if `left` has few rows and `right` is computed from less than its own size. Otherwise None."""
     (rows, length), columns, dtype = left.get_size(), right.get_size()[1], right.get_dtype()
     device, block_n = right.get_device(), 64
@@ -186,7 +186,8 @@ def packed_matmul(left: Box, right: Box) -> Box | None:
 
     def operand(box: Box, index: list[sympy.Expr], row: sympy.Symbol, block: str) -> Any:
         def element(_: Any) -> Any:
-            with V.set_ops_handler(_Tile(split, row, block)):
+            is_code = isinstance(V.kernel, TritonTemplateKernel)  # or else Inductor only asks what it reads
+            with V.set_ops_handler(_Tile(split, row, block) if is_code else V.get_ops_handler()):
                 return box.make_loader()(index)
 
         data = ir.Pointwise(device=device, dtype=dtype, inner_fn=element, ranges=[])
@@ -196,7 +197,7 @@ def packed_matmul(left: Box, right: Box) -> Box | None:
     blocks = {"BLOCK_M": max(16, 1 << (_hint(rows) - 1).bit_length()), "BLOCK_N": block_n, "GROUP_M": 1}
     choice = _template().generate(
         input_nodes=(),
-        layout=ir.FixedLayout(device, dtype, [rows, columns]),
+        layout=ir.FixedLayout(device, result_dtype, [rows, columns]),
         subgraphs=[
             operand(left, [_ROW, split.index], _ROW, "BLOCK_M"),
             operand(right, [split.index, _COLUMN], _COLUMN, "BLOCK_N"),
