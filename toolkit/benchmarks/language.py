@@ -92,10 +92,15 @@ def plain_adamw(params: Any, means: Any, squares: Any, grads: Any, step: torch.T
 
 
 def adamw(shapes: Sequence[tuple[int, ...]] = GPT2_SHAPES) -> Figures:
-    """Parameters, moments and gradients in bfloat16. PyTorch's fused AdamW rounds to nearest."""
+    """Parameters, moments and gradients in bfloat16. PyTorch's fused AdamW rounds to nearest.
+
+    The compiled rivals get all tensors joined into one. That is their best case: one kernel, which compiles in seconds.
+    """
     params, means, squares, grads = ([_random(*shape).abs() for shape in shapes] for _ in range(4))
     args = params, means, squares, grads, torch.tensor(10.0, device="cuda"), torch.tensor(0.1, device="cuda")
     callables = _compiled(library.adamw_step, plain_adamw, args)
+    joined = [[torch.cat([each.flatten() for each in tensors])] for tensors in args[:4]]
+    callables |= {name: lambda *_, rival=callables[name]: rival(*joined, *args[4:]) for name in COMPILE_MODES}
     copies = [[each.clone() for each in tensors] for tensors in args[:3]]
     callables["toolkit"](*args)
     plain_adamw(copies[0], copies[1], copies[2], *args[3:])
