@@ -65,6 +65,19 @@ def test_one_seed_gives_the_same_numbers_in_every_form_and_in_the_backward(form)
     check(form, cases[:1] if form == "cpp" else cases, dynamic=form != "cpp")  # C++ is slow to compile the generator
 
 
+def test_a_thread_runs_the_generator_once_for_two_elements_and_shares_no_memory():
+    three = tk.pointwise(lambda x: tuple(ops.cast(x * k, torch.bfloat16, rounding="stochastic") for k in (1, 3, 5)))
+    x, seed = torch.empty(4096, 768, device="meta"), torch.empty((), dtype=torch.int64, device="meta")
+    [kernel] = tk.inspect(lambda x, seed: three(x, rng_seed=seed), x, seed, target="h100").kernels
+    elements = kernel.config["XBLOCK"] // (32 * kernel.config["num_warps"])
+    assert kernel.ptx.count("mul.wide.u32 p") == 10 * elements // 2 and "st.shared" not in kernel.ptx
+    assert "tl.randint4x" in tk.inspect(three, x, target="mi300x").kernels[-1].source
+    torch.manual_seed(0)
+    results = torch.stack([each.double() for each in three(torch.full((COUNT,), 1.001))])
+    correlations = torch.stack([*results, *results.roll(1, 1)]).corrcoef()
+    assert (correlations - torch.eye(6)).abs().max() < 4.5 / math.sqrt(COUNT)
+
+
 def test_the_distributions():
     torch.manual_seed(0)
     uniform, normal, integers, _ = (each.flatten().double() for each in draws(torch.ones(200, COUNT // 200)))

@@ -54,7 +54,9 @@ def test_values_and_gradients(form):
 def mean_product(a, b):
     """In float16 the sum alone overflows, and what is left of it after the subtraction would be lost."""
     size = *a.shape[:-1], b.shape[-2]
-    return tk.compute(size, lambda *i: ops.reduce("sum", 32, lambda k: a[*i[:-1], k] * b[*i[:-2], i[-1], k]) / 32 - 4096)
+    return tk.compute(
+        size, lambda *i: ops.reduce("sum", 32, lambda k: a[*i[:-1], k] * b[*i[:-2], i[-1], k]) / 32 - 4096
+    )
 
 
 @each_form
@@ -99,7 +101,9 @@ def meta(*shape, dtype=BF16, grad=False):
 def test_a_matmul_and_its_gradients_go_to_tensor_cores_with_no_copy():
     @tk.define
     def summed(x, w):
-        return tk.compute((x.shape[0], w.shape[0]), lambda i, j: ops.reduce("sum", x.shape[1], lambda k: x[i, k] * w[j, k]))
+        return tk.compute(
+            (x.shape[0], w.shape[0]), lambda i, j: ops.reduce("sum", x.shape[1], lambda k: x[i, k] * w[j, k])
+        )
 
     linear = tk.define(lambda x, weight: x @ weight.T)
     args = [meta(*shape, grad=True) for shape in ((2, 64, 256), (512, 256), (64, 32), (48, 32))]

@@ -8,6 +8,7 @@ import torch
 import toolkit as tk
 from tests.lowering.harness import Case, check, each_form, randn, refusal
 from toolkit import library, ops
+from toolkit.autotune import rewrites
 from toolkit.library import gated_recurrence, rope, topk_router
 
 BF16 = torch.bfloat16
@@ -74,6 +75,13 @@ def test_a_result_may_be_changed_in_place_before_the_backward(compile):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn])
+def test_a_gradient_is_not_taken_from_a_result_that_is_narrower_than_the_inputs(dtype):
+    x = randn(2, 5)
+    result = tk.define(lambda x: ops.scan("prod", x).to(dtype).float())(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (result, x.double().cumprod(-1))))
+
+
 def meta(*shape, grad=True):
     return torch.empty(shape, dtype=BF16, device="meta", requires_grad=grad)
 
@@ -83,6 +91,19 @@ def test_a_recurrence_and_its_gradient_are_one_pass_each():
     compilation = tk.inspect(gated_recurrence, meta(8, 4096, 2048), meta(8, 4096, 2048), target="h100", backward=True)
     assert [kernel.source.count("tl.associative_scan") for kernel in compilation.kernels] == [1, 1]
     assert [(k.source.count("tl.load"), k.source.count("tl.store")) for k in compilation.kernels] == [(2, 2), (3, 2)]
+
+
+def test_a_recurrence_and_its_gradient_are_right_when_threads_take_runs_of_steps():
+    gate, x = randn(1, 150, 20, seed=1).detach().sigmoid().requires_grad_(), randn(1, 150, 20)
+    function = gated_recurrence
+    settings = {"target": "h100", "backward": True, "options": {"triton.persistent_reductions": False}}
+    for kernel in tk.inspect(function, gate, x, **settings).kernels:
+        function = rewrites.rebuild(kernel.module, kernel.name, ["scan_in_runs"]).apply(function)
+    result = tk.emulate(function, gate, x, **settings)
+    expected = gated_recurrence.reference(gate.double(), x.double())
+    torch.testing.assert_close(
+        (result, gate.grad, x.grad), (expected.float(), *torch.autograd.grad(expected.sum(), (gate, x)))
+    )
 
 
 def test_rope_and_its_gradient_are_one_launch_each_with_wide_accesses():

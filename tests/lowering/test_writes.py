@@ -1,6 +1,7 @@
 """Ops that update their arguments, alone and on lists."""
 
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ import torch
 import toolkit as tk
 from tests.lowering.harness import Case, check, device_of, each_form, randn, refusal, run
 from toolkit import library, ops
+from toolkit.compiler.callables import apply
+from toolkit.compiler.plan import KernelChoice, Plan
+from toolkit.errors import ToolkitWarning
+from toolkit.kernels.generated import GeneratedKernel
 
 
 def momentum(p, m, g, lr: float = 0.1):
@@ -73,6 +78,18 @@ def test_a_list_is_one_launch_that_allocates_nothing():
         compilation = tk.inspect(sgd, *args, target="h100")
         assert len(compilation.kernels) == 1 and not compilation.extern_calls
         assert "empty_strided_cuda(" not in compilation.graphs[0].wrapper
+
+
+def test_a_lists_kernel_is_tuned_over_its_warps_and_not_compiled_again_if_inductors_choice_wins(monkeypatch):
+    lists = [[torch.ones(n) for n in (2048, 4096)] for _ in range(3)]
+    [tuned] = tk.tune(sgd, *lists, target="h100").kernels
+    assert sorted(trial.config["num_warps"] for trial in tuned.trials) == [4, 8]
+    monkeypatch.setattr(GeneratedKernel, "fixed", lambda *args: 1 / 0)
+    chosen = lambda **config: apply(sgd, Plan(kernels={tuned.key: KernelChoice(tuned.default | config)}))
+    with warnings.catch_warnings(action="error", category=ToolkitWarning):
+        tk.emulate(chosen(), *lists, target="h100")
+    with pytest.warns(ToolkitWarning, match="division by zero"):
+        tk.emulate(chosen(num_warps=4), *lists, target="h100")
 
 
 def test_the_schema_says_what_is_written():

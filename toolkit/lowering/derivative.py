@@ -71,7 +71,7 @@ def shares_work(program: Program) -> bool:
 
 def scanned_outputs(program: Program) -> dict[int, list[tuple[Array, Expr]]]:
     """The outputs that hold a recurrence's result, each with the maps and loads that lead to it from the scan."""
-    found = {}
+    found, given = {}, {each.dtypes[0] for each in program.inputs if each and each.dtypes[0].itemsize > 1}
     for position, array in enumerate(program.outputs):
         path: list[tuple[Array, Expr]] = []
         while array.kind == "map" and array.data != "scan" and (link := copied(array, may_round=True)) is not None:
@@ -79,10 +79,11 @@ def scanned_outputs(program: Program) -> dict[int, list[tuple[Array, Expr]]]:
             array = link.data.array
         if array.kind != "map" or array.data != "scan" or not ir.is_true((read := array.exprs[0]).args[0]):
             continue
-        # The result may be rounded. That does for sums of products, but could change the winner of a running maximum.
+        # The result may be rounded as an input is. That does for sums of products, but not for a running maximum.
         steps = {expr.op for expr in ir.walk(read.data.array.data.results)} - {"slot", "const", "add", "sub"}
         path.insert(0, (array, read))
-        if steps == {"mul"} and read.dtype.is_floating_point and all(each.dtypes[0].itemsize > 1 for each, _ in path):
+        held_as = {e.dtype for e in ir.walk(each.exprs[0] for each, _ in path) if e.dtype.is_floating_point}
+        if steps == {"mul"} and read.dtype.is_floating_point and held_as <= {dtypes.wide(read.dtype), *given}:
             found[position] = path
     return found
 

@@ -115,16 +115,16 @@ class _Emitter:
         return self.scan(array, elements) if array.kind == "scan" else [self.scatter(array, at)]
 
     def matmul(self, array: Array, matmul: Matmul) -> Box:
-        operands = [
+        left, right = [
             loops.view(self.operand(read, read.dtype), order, shape) for read, order, shape in matmul.operands()
         ]
         shape, order = matmul.result(array)
         narrow = matmul.left.dtype
         dtype = narrow if self.only_stored_as.get(array) == narrow else array.dtypes[0]
         if dtype != narrow and self.device.type != "cuda":  # only a GPU's library gives a wider result
-            operands = [self.converted(each, each.get_size(), dtype) for each in operands]
-        fused = packed_matmul(*operands, dtype) if self.site.triton and not matmul.batch else None
-        product = loops.matmul(*operands, dtype) if fused is None else fused
+            left, right = (self.converted(each, each.get_size(), dtype) for each in (left, right))
+        fused = packed_matmul(left, right, dtype) if self.site.triton and not matmul.batch else None
+        product = loops.matmul(left, right, dtype) if fused is None else fused
         product = loops.view(loops.view(product, (), shape), order, array.shape)
         if order == sorted(order):
             self.products[array] = product
