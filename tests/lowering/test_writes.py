@@ -78,6 +78,10 @@ def test_a_list_is_one_launch_that_allocates_nothing():
         compilation = tk.inspect(sgd, *args, target="h100")
         assert len(compilation.kernels) == 1 and not compilation.extern_calls
         assert "empty_strided_cuda(" not in compilation.graphs[0].wrapper
+    [ours], [torchs] = (
+        tk.inspect(f, *lists, target="h100").kernels for f in (sgd, lambda *a: torch._foreach_addcmul_(*a))
+    )
+    assert (ours.config["num_warps"], torchs.config["num_warps"]) == (4, 8)
 
 
 def test_a_lists_kernel_is_tuned_over_its_warps_and_not_compiled_again_if_inductors_choice_wins(monkeypatch):
@@ -89,7 +93,7 @@ def test_a_lists_kernel_is_tuned_over_its_warps_and_not_compiled_again_if_induct
     with warnings.catch_warnings(action="error", category=ToolkitWarning):
         tk.emulate(chosen(), *lists, target="h100")
     with pytest.warns(ToolkitWarning, match="division by zero"):
-        tk.emulate(chosen(num_warps=4), *lists, target="h100")
+        tk.emulate(chosen(num_warps=8), *lists, target="h100")
 
 
 def test_the_schema_says_what_is_written():

@@ -28,9 +28,13 @@ def _random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _compiled(ours: Function, plain: Function, args: Sequence[Any], **settings: Any) -> dict[str, Function]:
+def _rivals(plain: Function) -> dict[str, Function]:
     torch.compiler.reset()
-    rivals = {name: torch.compile(plain, mode=mode, dynamic=False) for name, mode in COMPILE_MODES.items()}
+    return {name: torch.compile(plain, mode=mode, dynamic=False) for name, mode in COMPILE_MODES.items()}
+
+
+def _compiled(ours: Function, plain: Function, args: Sequence[Any], **settings: Any) -> dict[str, Function]:
+    rivals = _rivals(plain)
     return {
         "toolkit": tk.tune(ours, *args, budget_s=BUDGET_S, store=False, progress=False, **settings).compiled
     } | rivals
@@ -95,12 +99,13 @@ def adamw(shapes: Sequence[tuple[int, ...]] = GPT2_SHAPES) -> Figures:
     """Parameters, moments and gradients in bfloat16. PyTorch's fused AdamW rounds to nearest.
 
     The compiled rivals get all tensors joined into one. That is their best case: one kernel, which compiles in seconds.
+    Ours is not tuned, as its kernels have no blocks to choose.
     """
     params, means, squares, grads = ([_random(*shape).abs() for shape in shapes] for _ in range(4))
     args = params, means, squares, grads, torch.tensor(10.0, device="cuda"), torch.tensor(0.1, device="cuda")
-    callables = _compiled(library.adamw_step, plain_adamw, args)
     joined = [[torch.cat([each.flatten() for each in tensors])] for tensors in args[:4]]
-    callables |= {name: lambda *_, rival=callables[name]: rival(*joined, *args[4:]) for name in COMPILE_MODES}
+    rivals = {name: lambda *_, f=rival: f(*joined, *args[4:]) for name, rival in _rivals(plain_adamw).items()}
+    callables: dict[str, Function] = {"toolkit": torch.compile(library.adamw_step, dynamic=False), **rivals}
     copies = [[each.clone() for each in tensors] for tensors in args[:3]]
     callables["toolkit"](*args)
     plain_adamw(copies[0], copies[1], copies[2], *args[3:])

@@ -157,9 +157,14 @@ def _pin(kernel: GeneratedKernel, choice: KernelChoice) -> Pin:
     return Pin(kernel.name, choice.change.name if choice.change else DEFAULT, choice.config)
 
 
+def is_foreach(kernel: GeneratedKernel) -> bool:
+    """Whether the kernel updates a list of tensors, each with a block of a fixed size."""
+    return kernel.category == "template" and "ComboKernel" in str(kernel.meta("inductor_meta", "grid_type"))
+
+
 def _is_inductors(kernel: GeneratedKernel, choices: list[_Chosen]) -> bool:
     """A foreach kernel takes seconds to compile again, and Inductor tries no config on it but those that it lists."""
-    return kernel.kind == "foreach" and all(
+    return is_foreach(kernel) and all(
         not each.choice.change and (each.choice.config,) == kernel.limits.proposed for each in choices
     )
 

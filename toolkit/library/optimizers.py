@@ -29,6 +29,9 @@ def adamw_step(
     mean = beta1 * exp_avg + (1 - beta1) * grad
     square = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
     first, second = (-ops.expm1(step * math.log(beta)) if beta else 1.0 for beta in (beta1, beta2))
-    new = param * (1 - lr * weight_decay) - lr / first * mean / (ops.sqrt(square) * ops.rsqrt(second) + eps)
+    # 1 / (sqrt(square / second) + eps) from reciprocal roots, each a single instruction on a GPU.
+    inverse = ops.rsqrt(square + 2.0**-126)
+    root = ops.rsqrt(ops.rsqrt(second) + eps * inverse)
+    new = param * (1 - lr * weight_decay) - lr / first * mean * inverse * root * root
     pairs = (new, param), (mean, exp_avg), (square, exp_avg_sq)
     return tuple(ops.cast(value, old.dtype, rounding="stochastic") for value, old in pairs)

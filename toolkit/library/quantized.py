@@ -82,7 +82,7 @@ def _nibble(word: Any, n: Any) -> Any:
 
 @tk.define(reference=_int4_linear)
 def int4_linear(x: Any, packed: Any, scales: Any) -> torch.Tensor:
-    """`x @ weight.T`, for a weight from `quantize_int4`. For up to 4 rows it is one kernel, which reads the 4 bits.
+    """`x @ weight.T`, for a weight from `quantize_int4`. For few rows it is one kernel, which reads the 4 bits.
 
     >>> int4_linear(x, *quantize_int4(weight)) + bias
     """

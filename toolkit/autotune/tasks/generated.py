@@ -12,6 +12,7 @@ from toolkit.autotune.tasks import launch_spaces
 from toolkit.autotune.tasks.recording import LaunchedKernel
 from toolkit.autotune.tasks.task import Pruned, Task, VariantSearch, check_grid
 from toolkit.compiler.plan import KernelChoice
+from toolkit.compiler.switching import is_foreach
 from toolkit.digests import digest
 from toolkit.errors import ToolkitError
 from toolkit.kernels.generated import GeneratedKernel
@@ -83,7 +84,7 @@ def _task(
     default, *proposed = inductors_configs(launched)
     favoured = [config for config in settings.favoured.get(name, ()) if not limits.why_illegal(config)]
     required = [default] if limits.order_is_fixed else [default, *proposed, *favoured]
-    own_axes = {name: _FOREACH[name] for name in _FOREACH.keys() - axes.keys()} if kernel.kind == "foreach" else {}
+    own_axes = {name: _FOREACH[name] for name in _FOREACH.keys() - axes.keys()} if is_foreach(kernel) else {}
     others = constrain(launch_spaces.candidates(limits, default, own_axes, axes), settings.constraints)
     searches = [_search(launched, kernel, DEFAULT, Space.of(required, others))]
     twin = None

@@ -194,7 +194,7 @@ def packed_matmul(left: Box, right: Box, result_dtype: torch.dtype) -> Box | Non
         return ir.ComputedBuffer(name=None, layout=ir.FixedLayout(device, dtype, []), data=data)
 
     words = split.groups * split.lanes
-    blocks = {"BLOCK_M": max(16, 1 << (_hint(rows) - 1).bit_length()), "BLOCK_N": block_n, "GROUP_M": 1}
+    block_m = max(16, 1 << (_hint(rows) - 1).bit_length())
     choice = _template().generate(
         input_nodes=(),
         layout=ir.FixedLayout(device, result_dtype, [rows, columns]),
@@ -204,8 +204,10 @@ def packed_matmul(left: Box, right: Box, result_dtype: torch.dtype) -> Box | Non
         ],
         num_stages=3,
         num_warps=4,
-        **blocks,
-        BLOCK_K=math.gcd(words, 256 // (1 << (split.parts - 1).bit_length())),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        GROUP_M=1,  # the tuner knows a matmul by it
+        BLOCK_K=math.gcd(words, 64 if block_m == 16 else 32),
         EVEN_K=True,
         WORDS=words,
         PARTS=split.parts,

@@ -68,8 +68,9 @@ def scan_in_runs(kernel: Kernel) -> None:
     )
     for loop in kernel.row_loops():
         loop.iter = expression("tl.range(0, r0_numel, R0_BLOCK, num_stages=R0_STAGES)")
-    kernel.add_tunable("R0_RUNS", (8, 4, 16))
-    kernel.add_tunable("R0_STAGES", (3, 4))
-    kernel.axes |= {"XBLOCK": (16, 32, 64), "R0_BLOCK": (16, 32, 64), "num_warps": (1, 2, 4)}
-    tiles = ((32, 64, 8, 3), (32, 32, 8, 4), (64, 32, 4, 3), (16, 64, 16, 3))
+    kernel.add_tunable("R0_RUNS", (4, 2, 8))
+    kernel.add_tunable("R0_STAGES", (5, 3, 4))
+    # Between warps, even the totals would go through shared memory.
+    kernel.axes |= {"XBLOCK": (16, 32, 64), "R0_BLOCK": (16, 32, 64), "num_warps": (1,)}
+    tiles = ((64, 32, 4, 5), (32, 32, 8, 4), (64, 32, 4, 3), (32, 32, 4, 4))
     kernel.seeds = [{"XBLOCK": x, "R0_BLOCK": r, "R0_RUNS": n, "R0_STAGES": s, "num_warps": 1} for x, r, n, s in tiles]
