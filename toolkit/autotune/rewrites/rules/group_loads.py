@@ -1,7 +1,5 @@
 """Values that a group of neighbours in a row shares, such as the scales of quantised weights."""
 
-import ast
-
 from toolkit.autotune.rewrites.analysis import Shapes, need_whole_rows
 from toolkit.autotune.rewrites.kernel import Kernel, need, rewrite
 from toolkit.autotune.rewrites.memory import accesses
@@ -25,7 +23,7 @@ def group_loads(kernel: Kernel) -> None:
             groups = f"tl.arange(0, {width // size})[None, :]"
             narrow = renamed(load.call, {})
             places = {name: groups, "r0_mask": f"{groups} * {size} < r0_numel"}
-            replaced(narrow, lambda node, places=places: places.get(node.id) if isinstance(node, ast.Name) else None)
+            replaced(narrow, lambda node: places.get(text(node)))  # noqa: B023
             narrow.keywords = [keyword for keyword in narrow.keywords if keyword.arg != "eviction_policy"]
             wide = f"tl.broadcast_to({text(narrow)}[:, :, None], [XBLOCK, {width // size}, {size}])"
             spread[load.call] = expression(f"tl.reshape({wide}, [XBLOCK, R0_BLOCK])")
