@@ -115,7 +115,10 @@ CASES = {
         lambda x: (x * torch.arange(x.shape[1], device=x.device)).sum(-1), (normal(9, 131),), "peel_rows"
     ),
     "argmax": Case(lambda x: x.argmax(-1), (normal(9, 203),), unwanted="peel_rows", options=LOOPED),
-    "scan": Case(lambda x: x.cumsum(-1), (normal(5, 203),), unwanted="peel_rows one_pass", options=LOOPED),
+    "scan": Case(lambda x: x.cumsum(-1), (normal(5, 203),), unwanted="peel_rows one_pass scan_in_runs", options=LOOPED),
+    "strided_scans": Case(
+        lambda x: (x.cumsum(1), (x > 0).cumsum(1), x.sum(1)), (normal(2, 30, 20),), "scan_in_runs", options=LOOPED
+    ),
     "in_place": Case(normalise_in_place, (normal(9, 203),), "one_pass peel_rows", options=LOOPED),
     "layer_norm": Case(layer_norm, (normal(7, 384, dtype=F16), normal(384, dtype=F16)), "one_pass", options=LOOPED),
     "variance": Case(lambda x: torch.var_mean(x, -1), (variance_rows(),), "shared_count prefetch", options=LOOPED),
@@ -137,6 +140,9 @@ CASES = {
         lambda table, ids: (table[ids].sum(1), table[ids].amax(1)),
         (normal(50, 24), torch.randint(-50, 50, (7, 11), generator=generator)),
         "looped",
+    ),
+    "group_scales": Case(
+        lambda x, s: (x * s[..., None]).sum((1, 2)), (normal(11, 7, 16), normal(11, 7)), "group_loads"
     ),
     "upsample": Case(
         lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), (normal(2, 6, 5, 7, dtype=BF16),), "share_planes"

@@ -63,8 +63,10 @@ def _is_collective(op: Any) -> bool:
 
 def _in_float32(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A GPU sums a half-precision product in float32 too, and most CPUs take minutes over one that is not widened."""
+    if "dtype" in op.__name__:  # only a GPU has `out_dtype=`, which is the last argument
+        return op.overloadpacket(*(t.to(args[-1]) for t in args[:-1]), **kwargs)
     dtypes = {t.dtype for t in tensors_in((args, kwargs))}
-    if len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALVES or "dtype" in op.__name__:
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALVES:
         return op(*args, **kwargs)
     out = kwargs.pop("out", None)
     wide = op.overloadpacket(*map_tensors(Tensor.float, args), **kwargs)
