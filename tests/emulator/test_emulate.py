@@ -7,6 +7,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
@@ -192,6 +194,27 @@ def test_raw_lowerings_hand_written_kernels_mutation_and_containers():
 
 
 @pytest.mark.contract
+@triton.jit
+def shifted(x, bias, out):
+    at = tl.arange(0, 8)
+    values = tl.load(x + at)
+    if bias is not None:
+        values += tl.load(bias + at)
+    tl.store(out + at, values)
+
+
+@pytest.mark.contract
+def test_none_reaches_a_hand_written_kernel_as_none():
+    def f(x, bias):
+        plain, biased = torch.empty_like(x), torch.empty_like(x)
+        shifted[(1,)](x, None, plain)
+        shifted[(1,)](x, bias, biased)
+        return plain, biased
+
+    x, bias = torch.randn(8), torch.randn(8)
+    assert_close(tk.emulate(f, x, bias), (x, x + bias))
+
+
 def test_a_stray_load_of_a_raw_lowering_raises():
     says = r"(?s)kernel triton_poi_fused_no_mask_0, .*in_ptr0\[15\] is outside.*line \d+: tmp\d+ = tl\.load\(in_ptr0"
     with pytest.raises(OutOfBounds, match=says):

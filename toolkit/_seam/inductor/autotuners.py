@@ -197,6 +197,8 @@ def bind(kernel: Any, config: Any, args: tuple[Any, ...]) -> tuple[dict[str, Any
     if names is None:
         raise SeamError(f"The {len(args)} arguments of {name_of(kernel)} do not match its parameters.")
     given = dict(zip(names + extra, args, strict=True))
+    # The wrapper passes -1 in the place of a None, which is compiled into the kernel.
+    given |= {name: None for name, value in kernel.triton_meta["constants"].items() if value is None}
     values = {p.name: given[p.name] if p.name in given else constants[p.name] for p in params}
     return values, grid(kernel, config, {**values, **given})
 
