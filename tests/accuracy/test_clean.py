@@ -9,6 +9,8 @@ from torch import nn
 
 import toolkit as tk
 from tests.accuracy.support import assert_clean
+from tests.codegen import handwritten
+from toolkit._seam.inductor.watching import buffers
 from toolkit.diagnosis import reference
 
 
@@ -161,6 +163,16 @@ def test_too_much_work_is_refused_before_anything_is_compiled():
         tk.accuracy(f, torch.ones(1).expand(10**6, 10**6))
 
 
+def test_too_many_programs_are_refused_before_they_run():
+    def f(x):
+        y = torch.empty_like(x)
+        handwritten.scale[(len(x),)](x, y, len(x), BLOCK=1)
+        return y
+
+    with pytest.raises(tk.ToolkitError, match="1,000,000 programs.*smaller batch"):
+        tk.accuracy(f, torch.ones(10**6))
+
+
 @pytest.mark.parametrize(
     ("args", "settings", "message"),
     [
@@ -193,3 +205,31 @@ def test_a_value_that_was_to_be_stored_in_place_and_never_is():
     args = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (32,))]
     report = tk.accuracy(step, *args, backward=True, target="h100")
     assert_clean(report)
+
+
+@pytest.mark.contract
+def test_no_reference_starts_from_a_buffer_that_was_fused_away(monkeypatch):
+    """EfficientNet's backward pass has one that a library seems to read, through a copy in another layout."""
+    read = buffers.StoredValue.read
+
+    def surely_read(value, variables):
+        found = read(value, variables)
+        assert found is not None, value
+        return found
+
+    monkeypatch.setattr(buffers.StoredValue, "read", surely_read)
+    assert_clean(tk.accuracy(lambda x: x - x.sum(-1, keepdim=True), torch.randn(4, 8)))
+
+
+def test_a_running_mean_of_zero_is_not_the_error_of_the_step():
+    norm = nn.BatchNorm1d(8)
+    report = tk.accuracy(lambda x: norm(x - x.mean(0)), torch.randn(24, 8))
+    assert_clean(report)
+    assert report.table().error.max() > 0.1 and report.record.results[0].error < 1e-5
+
+
+def test_larger_blocks_give_the_same_results():
+    def f(x):
+        return x.softmax(-1), x.sum(0), x.t().contiguous() + 1
+
+    assert_clean(tk.accuracy(f, torch.randn(3001, 49)))

@@ -11,17 +11,24 @@ from torch import Tensor
 
 from toolkit._seam import writes
 from toolkit._seam.tensors import dense_tensors, tensors_in
+from toolkit._seam.triton.interpreter.binding import BoundLaunch
 from toolkit.compiler.call import Call, output_tensors
 from toolkit.compiler.fake_gpu.host import OnHost
 from toolkit.diagnosis.reference import generator_of
+from toolkit.emulator.launching import checked_grid
 from toolkit.errors import ToolkitError
 from toolkit.numerics import closeness, rounding
 from toolkit.records.accuracy import Culprit, ResultError
 
-# A vision transformer's training step on two images fits. A matmul's multiplications count as part of an element.
+# An element takes about 0.1 µs, with its references. A matmul's multiplications count as part of one.
 MAX_ELEMENTS = 2.5e9
 _PRODUCTS_PER_ELEMENT = 2000
+_ELEMENTS_PER_PROGRAM = 4000  # for what Python takes to run one, however small its blocks
 _WEIGHT_SHARE = 0.2  # what only a library reads takes no emulation
+_TOO_SLOW = (
+    "which would take the emulator more than a few minutes. Pass a smaller batch or fewer layers, run it on a GPU, "
+    "or raise max_elements=."
+)
 Outcome = dict[str, list[Tensor]]
 
 
@@ -34,7 +41,7 @@ class WorkLimit(OnHost):
 
     def __init__(self, limit: float, backward: bool) -> None:
         super().__init__("cpu")
-        self.limit, self.elements = limit, 0.0
+        self.limit, self.elements, self._programs = limit, 0.0, 0
         self._weight = 3 if backward else 1  # so that a step is refused before its backward pass begins
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -57,10 +64,13 @@ class WorkLimit(OnHost):
     def _add(self, elements: float) -> None:
         self.elements += self._weight * elements
         if self.elements > self.limit:
-            raise TooMuchWork(
-                f"This step works on more than {self.limit:.2g} elements, which would take the emulator more than "
-                "a few minutes. Pass a smaller batch or fewer layers, run it on a GPU, or raise max_elements=."
-            )
+            raise TooMuchWork(f"This step works on more than {self.limit:.2g} elements, {_TOO_SLOW}")
+
+    def count_programs(self, launch: BoundLaunch) -> None:
+        """Before a launch. Eager does not show the small blocks of a template or a hand-written kernel."""
+        self._programs += math.prod(checked_grid(launch))
+        if self._programs * _ELEMENTS_PER_PROGRAM > self.limit:
+            raise TooMuchWork(f"With {launch.name}, this step runs {self._programs:,} programs, {_TOO_SLOW}")
 
 
 def seed(output: Tensor) -> Tensor:
@@ -118,11 +128,14 @@ def _gaps(ours: Outcome, theirs: Outcome) -> dict[str, float]:
     return gaps
 
 
-def culprit(ours: Outcome, expected: Outcome, errors: tuple[ResultError, ...]) -> Culprit | None:
-    """For a step in which every pass and every kernel is right, and whose results have these errors."""
-    allowed = closeness.allowed_drift(max((each.error + each.eager_error for each in errors), default=0))
+def culprit(ours: Outcome, expected: Outcome, errors: tuple[ResultError, ...], worst_error: float) -> Culprit | None:
+    """For a step in which every pass and every kernel is right, and whose results have these errors.
+
+    Arguments are compared one by one, so they may differ by `worst_error`, that of the worst one or the worst output.
+    """
+    noise = max((each.error + each.eager_error for each in errors), default=0)
     for what, gap in _gaps(ours, expected).items():
-        if gap > allowed:
+        if gap > closeness.allowed_drift(max(noise, worst_error) if what == "arguments" else noise):
             message = (
                 f"The {what} differ from eager's by {gap:.2g}, though no pass and no kernel is wrong, so the graph "
                 'that was captured is. Compare torch.compile with backend="eager" and with backend="aot_eager".'

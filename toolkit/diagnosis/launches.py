@@ -190,7 +190,8 @@ class ProbedRun:
                 self._blame(launches, node, own, objection)
 
     def _note_result(self, node: fx.Node, ours: Distance, theirs: Distance) -> None:
-        self.findings.results.append(("gradients" if self.graph.is_backward else "outputs", ours, theirs))
+        what = "arguments" if node in self.mutations.values() else "outputs"
+        self.findings.results.append(("gradients" if self.graph.is_backward else what, ours, theirs))
         if (source := self.sources.get(node)) and source[1] != "mask":
             self.findings.nonfinite.append(self._nonfinite_culprit(*source))
 

@@ -54,8 +54,12 @@ class Session:
     def run(self) -> tuple[AccuracyRecord, Script]:
         where: Where = OwnDevice(self.device)
         observers: list[Observer] = [self.observer]
-        if self.emulated:
-            emulate = self.observer.emulate
+        if limit := self.limit:
+
+            def emulate(launch: binding.BoundLaunch) -> None:
+                limit.count_programs(launch)
+                self.observer.emulate(launch)
+
             where = FakeGpu(self.target)
             observers.append(
                 Launches(lambda k, args: emulate(binding.of_generated(k, quick_config(k, args), args)), emulate)
@@ -90,7 +94,9 @@ class Session:
         culprits, script = self._culprits()
         if ours and any(judging.nonfinite(tensor) for tensors in ours.values() for tensor in tensors):
             culprits += self.findings.nonfinite[:1]
-        if ours and expected and not culprits and (culprit := eager.culprit(ours, expected, results)):
+        errors = (a.relative + b.relative for what, a, b in self.findings.results if what != "gradients")
+        worst = max(errors, default=0)
+        if ours and expected and not culprits and (culprit := eager.culprit(ours, expected, results, worst)):
             culprits.append(culprit)
         gpu = self.target if self.emulated else machine.target_of(self.device) if self.device.type == "cuda" else None
         platform = machine.current_platform(gpu.name if gpu else "CPU")
@@ -118,13 +124,23 @@ class Session:
         return replace(culprit, message=f"{culprit.message} {advice}")
 
     def _result_errors(self) -> tuple[ResultError, ...]:
-        """The worst output, and all gradients as one: some of those are zero but for rounding."""
+        """The worst output, and the gradients.
+
+        All gradients count as one, and all mutated arguments as one output: some, such as a running mean, are zero but
+        for rounding.
+        """
+
+        def of(what: str) -> list[Any]:
+            return [each[1:] for each in self.findings.results if each[0] == what]
+
+        def as_one(results: list[Any]) -> list[Any]:
+            return [[sum(side, rounding.Distance()) for side in zip(*results, strict=True)]] if results else []
+
         found = []
-        for what in ("outputs", "gradients"):
-            if results := [each[1:] for each in self.findings.results if each[0] == what]:
+        kinds = {"outputs": of("outputs") + as_one(of("arguments")), "gradients": as_one(of("gradients"))}
+        for what, results in kinds.items():
+            if results:
                 ours, theirs = max(results, key=lambda each: each[0].relative)
-                if what == "gradients":
-                    ours, theirs = (sum((each[side] for each in results), rounding.Distance()) for side in (0, 1))
                 unit = max(map(rounding.unit, self.findings.dtypes))
                 found.append(ResultError(what, ours.relative, theirs.relative, unit))
         return tuple(found)

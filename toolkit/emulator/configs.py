@@ -1,15 +1,18 @@
 """Which launch config each kernel runs with."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from toolkit._seam.inductor import autotuners
+from toolkit.compiler.switching import choice_behind
 from toolkit.errors import ToolkitError
+from toolkit.kernels.generated import GeneratedKernel
 from toolkit.triton_configs import CONFIG_OPTIONS, config_dict
 
 Choice: TypeAlias = int | Mapping[str, Any] | Callable[[str, list[dict[str, Any]]], Mapping[str, Any]] | None
-_MANY_ELEMENTS, _QUICK_BLOCK = 1 << 20, 1 << 14
+_MANY_PROGRAMS, _QUICK_LANES = 16, 1 << 15
 
 
 class Configs:
@@ -52,15 +55,25 @@ class Configs:
 
 
 def quick_config(kernel: Any, args: tuple[Any, ...]) -> dict[str, Any]:
-    """A kernel's first candidate. A pointwise kernel over many elements gets a larger block, which NumPy needs.
+    """A kernel's first candidate. A launch of many programs gets larger blocks, which NumPy needs.
 
-    The block divides the size, so it is right with no mask too.
+    A block either divides its size, or is masked and one that Inductor allows. Every sum keeps its order.
     """
-    config = config_dict(kernel.configs[0])
-    if autotuners.name_of(kernel).startswith("triton_poi") and config.keys() & {"XBLOCK", "YBLOCK"} == {"XBLOCK"}:
-        size = autotuners.bind(kernel, config, args)[0].get("xnumel", 0)
-        if size >= _MANY_ELEMENTS:
-            config["XBLOCK"] = max(config["XBLOCK"], min(size & -size, _QUICK_BLOCK))
+    config, source = config_dict(kernel.configs[0]), GeneratedKernel.of(kernel)
+    if source.category not in ("pointwise", "reduction", "persistent reduction"):
+        return config
+    values, grid = autotuners.bind(kernel, config, args)
+    axes = [axis for axis in "xyz" if f"{axis.upper()}BLOCK" in config]
+    is_stock = choice_behind(kernel) is None  # a rewrite or an edit may count on the shape of its tile
+    if math.prod(grid) < _MANY_PROGRAMS or not (is_stock or (source.kind, axes) == ("pointwise", ["x"])):
+        return config
+    lanes = math.prod(config.get(name, size) for name, size in source.limits.size_hints.items())
+    for axis in axes:
+        name, size = f"{axis.upper()}BLOCK", values.get(f"{axis}numel", 1)
+        is_masked = is_stock and f"{axis}mask = {axis}index < {axis}numel\n" in source.text
+        largest = max(size & -size, min(size, source.limits.largest_blocks[name]) * is_masked)
+        while lanes < _QUICK_LANES and 2 * config[name] <= largest:
+            config[name], lanes = 2 * config[name], 2 * lanes
     return config
 
 

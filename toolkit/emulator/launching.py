@@ -58,7 +58,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
     for name, tensor in tensors.items():
         if tensor.device.type != "cpu":
             raise EmulationError(f"The argument {name} of {launch.name} is on {tensor.device}. Emulate on CPU tensors.")
-    grid = _checked_grid(launch)
+    grid = checked_grid(launch)
     stray_loads: dict[Any, str] = {}  # the first at each line
     running: dict[int, Callable[[], tuple[ProgramId, walker.Place]]] = {}  # each worker has a thread of its own
 
@@ -105,7 +105,7 @@ def execute(launch: binding.BoundLaunch, bounds: str = "tensor", numerics: Numer
             warnings.warn(message, ToolkitWarning, stacklevel=3)
 
 
-def _checked_grid(launch: binding.BoundLaunch) -> ProgramId:
+def checked_grid(launch: binding.BoundLaunch) -> ProgramId:
     sizes = launch.grid
     if not (isinstance(sizes, (tuple, list)) and 1 <= len(sizes) <= 3 and all(hasattr(n, "__index__") for n in sizes)):
         raise ToolkitError(f"The grid of {launch.name} is {sizes!r:.60}. Give a tuple of one to three integers.")
