@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from toolkit import cache_limit
 from toolkit.errors import FileError
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)] + ["File size limit exceeded"]
@@ -25,7 +26,10 @@ _OWNERS = {
 
 def cache_dir(*parts: str) -> Path:
     """A folder for files that can be made again: under $TOOLKIT_CACHE_DIR, else the user's cache folder."""
-    return _made(_folder("TOOLKIT_CACHE_DIR").joinpath(*parts), "TOOLKIT_CACHE_DIR")
+    root = _folder("TOOLKIT_CACHE_DIR")
+    folder = _made(root.joinpath(*parts), "TOOLKIT_CACHE_DIR")
+    cache_limit.use(root)
+    return folder
 
 
 def make_inductor_cache_dir() -> None:
