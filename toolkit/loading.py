@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-from toolkit.records import files
+from toolkit.codegen import output_code
 
 # Records that a capability wraps: record type -> (module, what builds the result from the record).
 _WRAPPERS = {
@@ -19,11 +19,14 @@ _WRAPPERS = {
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Open what a result's `.save()` wrote. Nothing in the file is run.
+    """Open what a result's `.save()` wrote, or what Inductor did. Nothing in the file is run.
 
+    An `output_code.py`, a `torch_compile_debug` folder or a log of `TORCH_LOGS=output_code` gives a compilation.
+
+    >>> tk.load("torch_compile_debug").findings
     >>> fast = tk.load("rms.json").apply(fn)
     """
-    record = files.read(path)
+    record = output_code.read(path)
     if (wrapper := _WRAPPERS.get(type(record).__name__)) is None:
         return record
     return getattr(import_module(wrapper[0]), wrapper[1])(record)

@@ -1,43 +1,49 @@
-"""How much memory an access touches, and why it cannot be wide. This runs while Inductor generates the kernel."""
+"""How much memory an access touches, and why it cannot be wide."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import sympy
 
-from toolkit._seam.inductor.watching.sizes import (
-    BufferIndex,
-    buffer_bytes,
-    depends_on_data,
-    hint,
-    is_multiple,
-    not_a_multiple,
-    show,
-)
+from toolkit._seam.inductor.watching import sizes
+from toolkit._seam.inductor.watching.sizes import BufferIndex, depends_on_data, not_a_multiple
 from toolkit.records.kernel import MemoryAccess
 
 
-def describe(argument: str, kind: Any, buffer: str, index: BufferIndex) -> MemoryAccess:
-    counts = dict(index.axis_sizes)
+def describe(argument: str, kind: Any, buffer: str, index: BufferIndex, known: Any = sizes) -> MemoryAccess:
+    """`known` answers for symbolic sizes. By default it asks Inductor, which is then generating the kernel."""
+    counts, hint = dict(index.axis_sizes), known.hint
     for axis in counts.keys() - index.gathered:
         counts[axis] = min(counts[axis], math.prod(hint(v.length) for v in index.loops.values() if v.axis == axis))
-    obstacle, remedy = _obstacle(index.offset, index.loops, index.loaded, max(16 // index.itemsize, 1))
+    cause, remedy = obstacle(index, 16, known)
     return MemoryAccess(
         argument,
         kind,
         expression=str(index.offset),
         ranges={str(symbol): str(loop.length) for symbol, loop in index.loops.items()},
         indirect=bool(index.loaded),
-        bytes=min(buffer_bytes(buffer), math.prod(counts.values()) * index.itemsize),
+        bytes=min(known.buffer_bytes(buffer), math.prod(counts.values()) * index.itemsize),
         row_bytes=math.prod(count for axis, count in counts.items() if axis.startswith("r")) * index.itemsize,
-        obstacle=obstacle,
+        obstacle=cause,
         remedy=remedy,
     )
 
 
-def _obstacle(index: Any, loops: dict[Any, Any], loaded: set[Any], group: int) -> tuple[str, str]:
-    """Why Triton cannot prove that each `group` neighbouring elements are aligned, and what would let it."""
-    index = sympy.expand(index)
+def bytes_moved(accesses: tuple[MemoryAccess, ...], tensor_bytes: dict[str, int]) -> int:
+    """Each element counts once for being read and once for being written. An atomic does both."""
+    touched: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for access in accesses:
+        for direction in ("load", "store") if access.kind == "atomic" else (access.kind,):
+            touched[access.argument, direction][access.expression] = access.bytes
+    return sum(min(sum(parts.values()), tensor_bytes.get(name, 0)) for (name, _), parts in touched.items())
+
+
+def obstacle(access: BufferIndex, width_bytes: int, known: Any) -> tuple[str, str]:
+    """Why Triton cannot prove that the neighbouring elements in `width_bytes` are aligned, and what would let it."""
+    hint, is_multiple, show = known.hint, known.is_multiple, known.show
+    index, loops, loaded = sympy.expand(access.offset), access.loops, access.loaded
+    group = max(width_bytes // access.itemsize, 1)
     fastest = [symbol for symbol, loop in loops.items() if loop.divisor == 1]
     inner = next((s for s in fastest if index.coeff(s) == 1 and s not in (index - s).free_symbols), None)
     if inner is None:

@@ -97,6 +97,11 @@ class Compilation(Result[CompilationRecord]):
         return views.guesses(self.record)
 
     @property
+    def lacks(self) -> list[str]:
+        """For what `tk.load` read from Inductor's own files: the stages and facts that those do not hold."""
+        return list(self.record.lacks)
+
+    @property
     def findings(self) -> list[Finding]:
         """Largest first, by estimated time, and without trifles. Each kernel's own `findings` has all of its own."""
         return list(self.completed().findings)

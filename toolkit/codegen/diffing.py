@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from typing import Any
 
+from toolkit.codegen import output_code
 from toolkit.codegen.compilation import Compilation
 from toolkit.codegen.kernel import EditedKernel, Kernel, complete
 from toolkit.codegen.profile_diff import between_profiles
 from toolkit.errors import ToolkitError
-from toolkit.records import files
 from toolkit.records.compilation import CompilationRecord, unified_diff
 from toolkit.records.difference import Difference, KernelChange, changes_between
 from toolkit.records.kernel import KernelRecord
@@ -60,7 +60,7 @@ def diff(before: Any, after: Any = None) -> Difference:
 
 
 def _opened(side: Any) -> Any:
-    return files.read(side) if isinstance(side, (str, os.PathLike)) else side
+    return output_code.read(side) if isinstance(side, (str, os.PathLike)) else side
 
 
 def _record(found: Any) -> CompilationRecord:

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from toolkit.codegen import offsets
 from toolkit.codegen.work import work_of_kernel
@@ -38,9 +39,9 @@ def narrow_access(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
         widest = max((width.bytes for width in widths), default=16)
         # A thread with one element has nothing to merge, however aligned it is.
         mergeable = access.kind != "atomic" and sum(width.count for width in widths) > 1
-        if widest > NARROW_BYTES or not mergeable or _share(kernel, access) < MINOR_SHARE:
+        if widest > NARROW_BYTES or not mergeable or share(kernel, access) < MINOR_SHARE:
             continue
-        cause, advice = _obstacle(kernel, access)
+        cause, advice = obstacle_of(kernel, access)
         if cause and access.argument not in told and not (access.kind == "store" and told):
             told.add(access.argument)
             what = f"{kernel.describe(access.argument)} is {'read' if access.kind == 'load' else 'written'}"
@@ -48,13 +49,13 @@ def narrow_access(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
             yield Finding("narrow-access", text, advice, argument=access.argument, line=access.line)
 
 
-def _share(kernel: KernelRecord, access: MemoryAccess) -> float:
+def share(kernel: KernelRecord, access: MemoryAccess) -> float:
     """A stencil reads one tensor in many places, so all accesses to it count together."""
     same = sum(a.bytes for a in kernel.accesses if (a.argument, a.kind) == (access.argument, access.kind))
     return same / max(kernel.bytes_moved, 1)
 
 
-def _obstacle(kernel: KernelRecord, access: MemoryAccess) -> tuple[str, str]:
+def obstacle_of(kernel: KernelRecord, access: MemoryAccess) -> tuple[str, str]:
     pointer = next((argument for argument in kernel.arguments if argument.name == access.argument), None)
     if pointer and not pointer.divisible_by_16:
         return pointer.why_not, "start the view at a multiple of 16 bytes, or clone it once outside the function."
@@ -80,7 +81,7 @@ def spills(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
 def rereads(kernel: KernelRecord, target: Target) -> Iterator[Finding]:
     passes = defaultdict(list)
     for access in kernel.accesses:
-        if access.kind == "load" and access.loop and access.expression and _share(kernel, access) >= MINOR_SHARE:
+        if access.kind == "load" and access.loop and access.expression and share(kernel, access) >= MINOR_SHARE:
             passes[access.argument, access.expression].append(access)
     for (argument, _), loads in passes.items():
         times = len({load.loop for load in loads})
@@ -185,9 +186,9 @@ def _config(kernel: KernelRecord) -> str:
     return ", ".join(settings) + " (a guess: a GPU may pick another candidate)" * (kernel.config_basis == "guessed")
 
 
-def of_kernel(kernel: KernelRecord, target: Target) -> tuple[Finding, ...]:
+def of_kernel(kernel: KernelRecord, target: Target, rules: list[Any] = KERNEL_RULES) -> tuple[Finding, ...]:
     found = []
-    for finding in (finding for rule in KERNEL_RULES for finding in rule(kernel, target)):
+    for finding in (finding for rule in rules for finding in rule(kernel, target)):
         origin = kernel.origin_of(finding.line) or next(iter(kernel.origins), None)
         found.append(replace(finding, kernel=kernel.name, graph=kernel.graph, place=origin.place if origin else None))
     return tuple(found)
@@ -204,14 +205,14 @@ def of_compilation(compilation: CompilationRecord) -> tuple[Finding, ...]:
         times[call.graph, call.origin.place if call.origin else None] += rates.estimate_us(call.work)
     total = sum(times.values())
 
-    def share(finding: Finding) -> float:
+    def weight(finding: Finding) -> float:
         if finding.code in _ALWAYS_FIRST:
             return 3 - _ALWAYS_FIRST.index(finding.code)
         return times[finding.graph, finding.kernel or finding.place] / total
 
     own = (finding for kernel in compilation.kernels for finding in kernel.findings)
     found = *_graph_breaks(compilation), *_fallbacks(compilation), *own, *_not_fused(compilation)
-    return tuple(sorted((f for f in found if share(f) >= TRIFLE_SHARE), key=lambda finding: -share(finding)))
+    return tuple(sorted((f for f in found if weight(f) >= TRIFLE_SHARE), key=lambda finding: -weight(finding)))
 
 
 def _graph_breaks(compilation: CompilationRecord) -> Iterator[Finding]:

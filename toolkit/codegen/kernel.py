@@ -82,7 +82,7 @@ class Kernel(Result[KernelRecord]):
             raise ToolkitError(f"{self.name} is C++, so it has no GPU binary. Inspect with target='h100' for one.")
         if self.record.failure:
             raise self._error or CompileFailed(self.record.failure)
-        raise ToolkitError(f"{self.name} was saved without its binary. Inspect the function again.")
+        raise ToolkitError(f"{self.name} has no binary in its file, and code in a file is never run. Use tk.inspect.")
 
     ttir = property(lambda self: self.stage("ttir"), doc="Triton's IR.")
     ttgir = property(lambda self: self.stage("ttgir"), doc="Triton's IR with layouts: which thread holds what.")

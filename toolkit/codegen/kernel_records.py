@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit._seam.inductor import autotuners
 from toolkit._seam.inductor.watching.graphs import fastest_alternatives
+from toolkit.codegen.accesses import bytes_moved
 from toolkit.compiler.switching import choice_behind
 from toolkit.kernels.generated import GeneratedKernel
 from toolkit.records.compilation import Choice
@@ -15,7 +16,6 @@ from toolkit.records.kernel import Argument, KernelRecord, MemoryAccess, Origin,
 from toolkit.records.tuning import Config
 from toolkit.triton_configs import as_config, config_dict
 
-_KINDS = {"user_autotune": "hand_written", "fixed": "fixed_config"}
 _ASSIGNED = re.compile(r"\s*(?:_?(tmp\d+)\w*(?:, )?)+ =")
 
 
@@ -52,14 +52,14 @@ def _cpp_record(name: str, graph: str, draft: KernelDraft) -> KernelRecord:
         launches=tuple(draft.launches),
         arguments=tuple(draft.declared.values()),
         accesses=accesses,
-        bytes_moved=_bytes_moved(accesses, draft.tensor_bytes),
+        bytes_moved=bytes_moved(accesses, draft.tensor_bytes),
     )
 
 
 def triton_record(name: str, graph: str | None, draft: KernelDraft, kernel: Any, winner: Any = None) -> KernelRecord:
     """`kernel` has its candidate configs still. `winner` is the config that a GPU launched, if one did."""
     text, facts = GeneratedKernel.of(kernel), autotuners.describe(kernel)
-    source, kind = text.listing, _kind(text)
+    source, kind = text.listing, text.label
     located = _locate(draft, text.memory_lines(list(draft.tensor_bytes)))
     accesses = tuple(access for access, _ in located)
     configs = tuple(settings(config) for config in facts.configs)
@@ -83,7 +83,7 @@ def triton_record(name: str, graph: str | None, draft: KernelDraft, kernel: Any,
         tuple(draft.launches),
         _arguments(text, facts, config, draft, mutated),
         accesses,
-        _bytes_moved(accesses, draft.tensor_bytes),
+        bytes_moved(accesses, draft.tensor_bytes),
         facts.size_hints,
         (*re.findall(r"_hint=((?:Reduction|Tile)Hint\.\w+)", text.text), *facts.hints),
         configs,
@@ -106,7 +106,7 @@ def _winner_record(
     # What Inductor knew of the accesses need not hold for a rewrite's, which touch the same memory in other ways.
     accesses = tuple(replace(access, obstacle="", remedy="") for access in record.accesses)
     reported = tuple(access for access, _, _ in draft.accesses)
-    return replace(record, accesses=accesses, bytes_moved=_bytes_moved(reported, draft.tensor_bytes))
+    return replace(record, accesses=accesses, bytes_moved=bytes_moved(reported, draft.tensor_bytes))
 
 
 def settings(config: Any) -> dict[str, Setting]:
@@ -120,14 +120,6 @@ def grid_for(kernel: Any, config: Any, sizes: dict[str, int]) -> tuple[int, int,
         return autotuners.grid(kernel, config, sizes)
     except (NameError, AssertionError):
         return None
-
-
-def _kind(text: GeneratedKernel) -> str:
-    if text.meta("inductor_meta", "RSPLIT_SIZE"):
-        return "mix_order_reduction"
-    if "reduction" in text.kind and "tl.associative_scan(" in text.text:
-        return "scan"
-    return _KINDS.get(text.kind, text.kind)
 
 
 def _arguments(
@@ -162,15 +154,6 @@ def _locate(
         else:
             located.append((replace(seen, bytes=draft.tensor_bytes[seen.argument]), None))
     return located
-
-
-def _bytes_moved(accesses: tuple[MemoryAccess, ...], tensor_bytes: dict[str, int]) -> int:
-    """Each element counts once for being read and once for being written. An atomic does both."""
-    touched: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
-    for access in accesses:
-        for direction in ("load", "store") if access.kind == "atomic" else (access.kind,):
-            touched[access.argument, direction][access.expression] = access.bytes
-    return sum(min(sum(parts.values()), tensor_bytes.get(name, 0)) for (name, _), parts in touched.items())
 
 
 def _line_origins(

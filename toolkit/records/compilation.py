@@ -152,10 +152,11 @@ class GraphRecord(Record):
 
 
 @dataclass(frozen=True, repr=False)
-class CompilationRecord(Record, kind="compilation", version=2):
+class CompilationRecord(Record, kind="compilation", version=3):
     """`target` is None for the CPU. `on_card` says that a real GPU compiled and ran it.
 
-    `guesses` lists what was decided with no GPU, beyond each kernel's own `guessed`.
+    `guesses` lists what was decided with no GPU, beyond each kernel's own `guessed`. Only a compilation that was read
+    from Inductor's own files has `lacks`: what those do not hold.
     """
 
     function: str
@@ -168,3 +169,4 @@ class CompilationRecord(Record, kind="compilation", version=2):
     graph_breaks: tuple[GraphBreak, ...] = ()
     guesses: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    lacks: tuple[str, ...] = ()

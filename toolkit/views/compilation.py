@@ -76,8 +76,13 @@ def short_name(name: str) -> str:
 
 
 def title(c: CompilationRecord) -> str:
-    how = "" if c.target is None else " (compiled on the GPU)" if c.on_card else " (generated with no GPU)"
-    return f"{c.function} for {c.platform.card}{how}"
+    return f"{c.function} for {c.platform.card}{f' ({provenance(c)})' * bool(provenance(c))}"
+
+
+def provenance(c: CompilationRecord) -> str:
+    if c.lacks:
+        return "read from Inductor's files"
+    return "" if c.target is None else "compiled on the GPU" if c.on_card else "generated with no GPU"
 
 
 def totals(c: CompilationRecord) -> str:
@@ -127,6 +132,8 @@ def _where(finding: Finding) -> str:
 
 
 def guess_note(c: CompilationRecord) -> str:
+    if c.lacks:
+        return f"Not in these files: {'; '.join(c.lacks)}."
     found = guesses(c)
     rest = f"; and {len(found) - 3} more in .guesses" * (len(found) > 3)
     return f"Guessed: {'; '.join(found[-3:])}{rest}." if found else ""

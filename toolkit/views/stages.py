@@ -57,7 +57,7 @@ def _python(graph: GraphRecord) -> list[StageRow]:
     rows = []
     for file, lines in files.items():
         rows += [StageRow(None, f"# {file}"), *(StageRow(*line, nodes) for line, nodes in sorted(lines.items()))]
-    return rows
+    return rows or [StageRow(None, "# No line of Python is recorded for this graph.")]
 
 
 def _fx(graph: GraphRecord) -> list[StageRow]:
