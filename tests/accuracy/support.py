@@ -45,10 +45,19 @@ def ties(device="cpu"):
     return Ties().to(device, torch.bfloat16), torch.randn(4, 8).to(device, torch.bfloat16)
 
 
-def run_alone(script):
-    """In a process that cannot import the toolkit."""
-    code = f"import runpy, sys; sys.modules['toolkit'] = None; runpy.run_path({str(script)!r}, run_name='__main__')"
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=script.parent)
+_IN_TURN = """
+import runpy, sys
+sys.modules["toolkit"] = None
+for script in sys.argv[1:]:
+    runpy.run_path(script, run_name="__main__")
+    print("passed:", script)
+"""
+
+
+def run_alone(*scripts):
+    """In one process that cannot import the toolkit, up to the first that fails."""
+    command = [sys.executable, "-c", _IN_TURN, *scripts]
+    return subprocess.run(command, capture_output=True, text=True, cwd=scripts[0].parent)
 
 
 def assert_clean(report):

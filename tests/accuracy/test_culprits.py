@@ -23,10 +23,10 @@ def test_argmax_of_a_scaled_channels_last_tensor(peak_report, tmp_path):
     assert culprit.place.text == "where = scores.argmax()" and peak_report.table().name[culprit.row] == culprit.name
     script = peak_report.reproducer(tmp_path / "bug.py")
     assert script.read_text().count("aten.") == 2  # the product and the argmax
-    run = run_alone(script)
-    assert run.returncode == 1 and "differs from eager's" in run.stderr
-    script.write_text(script.read_text().replace("torch.compile(f", "torch.compile(backend='aot_eager', model=f"))
-    assert run_alone(script).returncode == 0
+    cured = tmp_path / "cured.py"
+    cured.write_text(script.read_text().replace("torch.compile(f", "torch.compile(backend='aot_eager', model=f"))
+    run = run_alone(cured, script)
+    assert f"passed: {cured}" in run.stdout and run.returncode == 1 and "differs from eager's" in run.stderr
 
 
 @needs_the_fault

@@ -87,14 +87,22 @@ def test_gradients_under_dynamic_shapes(form, cases):
     check(form, cases, dynamic=True)
 
 
-def test_one_dynamic_graph_is_right_for_other_lengths():
-    for name in ("rotation", "halves by where", "either half", "interleave"):
-        torch.compiler.reset()
-        op, reference = indexed(INDICES[name])
-        compiled = torch.compile(lambda x: op(x) * x, dynamic=True, fullgraph=True)  # noqa: B023
-        for length in (12, 7, 20):
-            x = randn(3, length)
-            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (compiled(x), reference(x) * x)))
+# An index that guards on an even length has a graph of its own, since its guard would hide one that another lacks.
+@pytest.mark.parametrize("names", [("rotation", "halves by where"), ("either half",), ("interleave",)], ids=", ".join)
+def test_one_dynamic_graph_is_right_for_other_lengths(names):
+    torch._dynamo.reset_code_caches()
+    cases = [case for case in CASES if case.name in names]
+    indexing = [case.op for case in cases]
+    compiled = torch.compile(
+        lambda xs: [op(x) * x for op, x in zip(indexing, xs, strict=True)], dynamic=True, fullgraph=True
+    )
+    at_odd_lengths = "fail_on_recompile" if len(names) > 1 else "default"
+    for length, stance in ((12, "default"), (7, at_odd_lengths), (20, "fail_on_recompile")):
+        xs = [randn(3, length) for _ in cases]
+        with torch.compiler.set_stance(stance):
+            got = compiled(xs)
+        wanted = [case.reference(x) * x for case, x in zip(cases, xs, strict=True)]
+        torch.testing.assert_close(*(torch.autograd.grad([y.sum() for y in ys], xs) for ys in (got, wanted)))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
