@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).parent.parent / "toolkit"
 # A part may import those on earlier lines, and none on its own.
 LAYERS = [
     {"errors", "digests", "elf"},
+    {"cache_limit"},
     {"paths", "patching", "triton_configs"},
     {"records", "memory"},
     {"machine", "views", "numerics", "user_code"},

@@ -49,6 +49,15 @@ class KernelSource:
         """The decorator's name, such as "pointwise" or "persistent_reduction"."""
         return ast.unparse(self.decorator.func).removeprefix("triton_heuristics.")
 
+    @property
+    def label(self) -> str:
+        """The kind as a compilation names it, such as "hand_written" or "scan"."""
+        if self.meta("inductor_meta", "RSPLIT_SIZE"):
+            return "mix_order_reduction"
+        if "reduction" in self.kind and "tl.associative_scan(" in self.text:
+            return "scan"
+        return {"user_autotune": "hand_written", "fixed": "fixed_config"}.get(self.kind, self.kind)
+
     def entries(self, table: str) -> dict[str, ast.expr]:
         """The decorator's `triton_meta`, `inductor_meta` or `size_hints`, with each value as syntax."""
         return _entries(next((keyword.value for keyword in self.decorator.keywords if keyword.arg == table), None))
@@ -128,7 +137,7 @@ class KernelSource:
                     return set()
                 return set().union(*map(roots, ast.iter_child_nodes(node)))
 
-            for statement, own_loop in _simple_statements(function):
+            for statement, own_loop in simple_statements(function):
                 within = own_loop if depth == 0 else loop
                 targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
                 names = [n.id for target in targets if target for n in ast.walk(target) if isinstance(n, ast.Name)]
@@ -161,7 +170,7 @@ def _access_kind(call: ast.Call) -> Any:
     return "atomic" if name.startswith("atomic_") else name if name in ("load", "store") else None
 
 
-def _simple_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, int | None]]:
+def simple_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, int | None]]:
     """The statements that hold no others, in order, each with the number of the outermost loop around it."""
     loops = 0
     for top in function.body:

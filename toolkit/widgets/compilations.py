@@ -158,7 +158,7 @@ class ExplorableCompilation:
         findings = [self._finding(f, places.get((f.graph, f.kernel or ""), -1)) for f in of_program]
         findings += [self._finding(f, place) for place, k in enumerate(records) for f in k.findings]
         targets = [["cpu", "CPU"]] * self._started_on_cpu + [[key, gpu.name] for key, gpu in self._targets.items()]
-        how = "" if c.target is None else "Compiled on the GPU: " if c.on_card else "Generated with no GPU: "
+        how = f"{how[0].upper()}{how[1:]}: " if (how := views.provenance(c)) else ""
         return {
             "title": f"{c.function} for {c.platform.card}",
             "totals": how + views.totals(c),

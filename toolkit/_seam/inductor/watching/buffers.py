@@ -199,8 +199,8 @@ class BufferWatcher:
         buffer = self._buffers.get(id(value.data), value.data)
         if not isinstance(buffer, ir.Buffer) or not isinstance(buffer.get_output_spec(), ir.Layout):
             return
-        if buffer.get_name() in V.graph.inplaced_to_remove:
-            return  # the wrapper gives it the memory of an input, and then the kernel does not store it after all
+        if buffer.get_name() in V.graph.removed_buffers or buffer.get_name() in V.graph.inplaced_to_remove:
+            return  # the kernel does not store it after all, even where the wrapper gives it the memory of an input
         name = schedule.mutation_real_name.get(buffer.get_name(), buffer.get_name())
         own = int(buffer.get_operation_name().removeprefix("op")) if isinstance(buffer, ir.Operation) else -1
         writers = self._writers[name]

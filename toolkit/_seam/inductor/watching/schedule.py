@@ -67,8 +67,13 @@ def _kind(call: Any, name: str) -> str:
         return "seeds"
     if isinstance(call, (ir.DeviceCopy, ir.InplaceCopyFallback)):
         return "copy"
+    return "library" if is_library(name) else "fallback"
+
+
+def is_library(name: str) -> bool:
+    """Whether what a wrapper calls is a matmul, a convolution, attention or the like."""
     built_in = name.startswith(("extern_kernels.", "torch.ops.aten.", "aten.", "torch.ops.mkl", "torch.ops.onednn"))
-    return "library" if built_in and _LIBRARY.search(name) and "convert" not in name else "fallback"
+    return bool(built_in and _LIBRARY.search(name)) and "convert" not in name
 
 
 def _group(node: Any, known: origins.Origins) -> FusionGroup:
