@@ -21,8 +21,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: tour quick test lab lint refresh contract test-all-torches prerequisites
 .PRECIOUS: .venv-%/.ready
 
+# It shows recorded times, as tuning its model on a GPU takes minutes. `make lab` measures them.
 tour: .venv/.ready
-	@$(BIN)/python -m tests.course tour
+	@CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.course tour
 
 quick: lint
 	$(BIN)/python $(PYTEST) -q $(QUICK)

@@ -6,6 +6,7 @@ record [NOTEBOOK ...]   on a GPU: save the results that notebooks show where the
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -20,6 +21,11 @@ def outputs_are_comparable():
     import torch
 
     return torch.__version__.split("+")[0] == STORED_TORCH and not torch.cuda.is_available()
+
+
+def examples(page, fence):
+    """The code of a Markdown page's blocks, whose fence matches that pattern."""
+    return re.findall(rf"(?ms)^```{fence}\n(.*?)^```$", page.read_text())
 
 
 def execute(path, afterwards=""):

@@ -1,5 +1,6 @@
 """The examples in the README and docs/ run, and their links lead somewhere."""
 
+import json
 import os
 import re
 import runpy
@@ -10,7 +11,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.course import ROOT
+from tests.course import NOTEBOOKS, ROOT, examples
 from toolkit._seam.inductor import setup
 from toolkit.compiler.fake_gpu import shim
 from toolkit.processes import isolated
@@ -18,12 +19,9 @@ from toolkit.processes import isolated
 PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page, fence):
-    return re.findall(rf"(?ms)^```{fence}\n(.*?)^```$", page.read_text())
-
-
 def pages_with(fence, *marks):
-    return [pytest.param(p, fence, id=f"{p.stem}-{fence}", marks=marks) for p in PAGES if examples(p, fence)]
+    pages = PAGES[1:] if fence == "python" else PAGES  # test_install.py runs the README's, from a wheel
+    return [pytest.param(p, fence, id=f"{p.stem}-{fence}", marks=marks) for p in pages if examples(p, fence)]
 
 
 @pytest.mark.parametrize(("page", "fence"), pages_with("python") + pages_with("python gpu", pytest.mark.gpu))
@@ -42,8 +40,24 @@ def test_examples_run(page, fence, tmp_path):
     assert run.returncode == 0, run.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"(?ms)^```.*?^```$|`[^`\n]*`", "", page.read_text())
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        text = "\n".join("".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "markdown")
+    return re.sub(r"(?ms)^```.*?^```$", "", text)
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for page in PAGES + NOTEBOOKS:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
+from tests.course import ROOT, examples
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def outcomes(wheel, folder, *abilities, without=(), startup="", **variables):
     command = [folder / "env/bin/python", "-I", "job.py", ROOT / "tests/samples", *abilities]
     run = subprocess.run(command, cwd=folder, env={**os.environ, **variables}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    report = json.loads(run.stdout)
+    report = json.loads(run.stdout.splitlines()[-1])
     assert Path(report["file"]).is_relative_to(packages)
     for name, (outcome, lacks) in report["outcomes"].items():
         named = any(lack.partition(" (")[0].removeprefix("a ") in outcome for lack in lacks)
@@ -77,8 +77,9 @@ def test_the_wheel_declares_what_it_imports(wheel):
     assert {name for name in foreign if not declared & {n.lower() for n in [name, *owners.get(name, ())]}} == set()
 
 
-def test_the_main_job_runs_from_the_wheel(wheel, tmp_path):
-    found = outcomes(wheel, tmp_path, "write", "for_a_gpu", "tune", "read", "explore")
+def test_the_readme_and_the_main_job_run_from_the_wheel(wheel, tmp_path):
+    readme = "\n".join(examples(ROOT / "README.md", "python")) if util.find_spec("transformers") else ""
+    found = outcomes(wheel, tmp_path, "write", "for_a_gpu", "tune", "read", "explore", startup=readme)
     assert found["write"] == found["for_a_gpu"] == found["read"] == "works"
     assert (found["tune"] == "works") == torch.cuda.is_available()
     assert (found["explore"] == "works") == bool(util.find_spec("anywidget"))

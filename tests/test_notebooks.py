@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
+import torch
 
 from tests.course import NOTEBOOKS, ROOT, STORED_TORCH, outputs_are_comparable
 
@@ -14,16 +17,22 @@ pytest.importorskip("nbval", reason="needs the notebook extras")
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def nbval(path):
+def nbval(path, tmp_path):
+    """The tour starts a kernel as a user does, and so does each notebook on a GPU, which a fork cannot use."""
+    from tests import forked_kernel
+
     mode = "--nbval" if outputs_are_comparable() else "--nbval-lax"
     if mode == "--nbval-lax":
         warnings.warn(f"Notebooks are run, but not compared: that takes torch {STORED_TORCH} and no GPU.", stacklevel=1)
     masks = ROOT / "tests" / "nbval_masks.cfg"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "nbval.plugin"]
-    command += [mode, "--nbval-current-env"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "nbval.plugin", mode]
     command += ["--nbval-sanitize-with", str(masks), "--color=no", str(path)]
     alone = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the other plugins take seconds to import
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=alone)
+    run = partial(subprocess.run, capture_output=True, text=True, cwd=ROOT)
+    if path == NOTEBOOKS[0] or torch.cuda.is_available():
+        return run([*command, "--nbval-current-env"], env=alone)
+    with forked_kernel.forked_kernel(path.parent, tmp_path):
+        return run([*command, "--nbval-kernel-name", forked_kernel.NAME], env={**alone, "JUPYTER_PATH": str(tmp_path)})
 
 
 def code_cells(notebook):
@@ -31,8 +40,8 @@ def code_cells(notebook):
 
 
 @each_notebook
-def test_notebook_passes_nbval(path):
-    run = nbval(path)
+def test_notebook_passes_nbval(path, tmp_path):
+    run = nbval(path, tmp_path)
     assert run.returncode == 0, run.stdout[-6000:]
 
 
@@ -47,10 +56,23 @@ def test_every_cell_is_stored_executed(path):
     assert not [out for cell in cells for out in cell["outputs"] if out.get("name") == "stderr"]
 
 
+def test_the_course_lists_each_notebook_in_order_under_its_title():
+    titles = [json.loads(path.read_text())["cells"][0]["source"][0].strip("# \n") for path in NOTEBOOKS]
+    rows = re.findall(r"\| (\d+) \| \[(.*)\]\((.*)\)", (ROOT / "notebooks" / "README.md").read_text())
+    assert rows == [(str(int(path.name[:2])), title, path.name) for title, path in zip(titles, NOTEBOOKS, strict=True)]
+
+
+def test_every_recording_is_shown_and_can_be_recorded_again():
+    cells = [cell for path in NOTEBOOKS for cell in code_cells(json.loads(path.read_text()))]
+    saved = {tag.rpartition(":")[2] for cell in cells for tag in cell["metadata"].get("tags", ()) if ":" in tag}
+    loaded = {name for cell in cells for name in re.findall(r'"data/([\w.]+)"', "".join(cell["source"]))}
+    assert saved == loaded == {path.name for path in (ROOT / "notebooks" / "data").iterdir()}
+
+
 def test_canary_with_an_altered_output_fails(tmp_path):
     if not outputs_are_comparable():
         pytest.skip("outputs are only compared on the torch that stored them, with no GPU")
-    notebook = json.loads((ROOT / "notebooks" / "11_config_performance.ipynb").read_text())
+    notebook = json.loads((ROOT / "notebooks" / "15_launch_configs.ipynb").read_text())
     (tmp_path / "data").symlink_to(ROOT / "notebooks" / "data")
     first = next(cell for cell in code_cells(notebook) if cell["outputs"])
     notebook["cells"] = notebook["cells"][: notebook["cells"].index(first) + 1]
@@ -58,5 +80,5 @@ def test_canary_with_an_altered_output_fails(tmp_path):
     (output["text"] if "text" in output else output["data"]["text/plain"]).append("altered")
     canary = tmp_path / "canary.ipynb"
     canary.write_text(json.dumps(notebook))
-    run = nbval(canary)
+    run = nbval(canary, tmp_path)
     assert run.returncode == 1 and "Cell outputs differ" in run.stdout
