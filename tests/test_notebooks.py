@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -19,20 +18,18 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 def nbval(path, tmp_path):
     """The tour starts a kernel as a user does, and so does each notebook on a GPU, which a fork cannot use."""
-    from tests import forked_kernel
-
     mode = "--nbval" if outputs_are_comparable() else "--nbval-lax"
     if mode == "--nbval-lax":
         warnings.warn(f"Notebooks are run, but not compared: that takes torch {STORED_TORCH} and no GPU.", stacklevel=1)
     masks = ROOT / "tests" / "nbval_masks.cfg"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "nbval.plugin", mode]
-    command += ["--nbval-sanitize-with", str(masks), "--color=no", str(path)]
+    arguments = ["-q", "-p", "no:cacheprovider", mode, "--nbval-sanitize-with", str(masks), "--color=no", str(path)]
+    if path != NOTEBOOKS[0] and not torch.cuda.is_available():
+        from tests import forked_nbval
+
+        return forked_nbval.run(arguments, path.parent, tmp_path)
+    command = [sys.executable, "-m", "pytest", "-p", "nbval.plugin", "--nbval-current-env", *arguments]
     alone = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the other plugins take seconds to import
-    run = partial(subprocess.run, capture_output=True, text=True, cwd=ROOT)
-    if path == NOTEBOOKS[0] or torch.cuda.is_available():
-        return run([*command, "--nbval-current-env"], env=alone)
-    with forked_kernel.forked_kernel(path.parent, tmp_path):
-        return run([*command, "--nbval-kernel-name", forked_kernel.NAME], env={**alone, "JUPYTER_PATH": str(tmp_path)})
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=alone)
 
 
 def code_cells(notebook):
@@ -43,6 +40,7 @@ def code_cells(notebook):
 def test_notebook_passes_nbval(path, tmp_path):
     run = nbval(path, tmp_path)
     assert run.returncode == 0, run.stdout[-6000:]
+    assert f"\n{len(code_cells(json.loads(path.read_text())))} passed" in run.stdout
 
 
 def test_outputs_are_stored_for_the_torch_that_make_installs():
