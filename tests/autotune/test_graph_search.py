@@ -257,6 +257,13 @@ def test_the_fastest_step_under_the_limit_wins(limit_gb, kept):
     assert {statuses[name] for name in kept if name != "a"} <= {"saves memory"}
 
 
+def test_a_pass_whose_subgraph_could_not_run_is_tried_for_a_limit():
+    table, row = Table({"chunks": (3, -7)}, compilations=0), ChangeTrial("chunks", "pass", "not tried", 1)
+    found = GraphSearch(table, Measured(table.trial(())), [row], 4e9, host_counts=True)
+    found.run(lambda step: ())
+    assert found.kept == ("chunks",)
+
+
 def test_a_limit_that_cannot_be_met_names_the_lowest_peak():
     with pytest.raises(tk.ToolkitError, match=r"lowest peak reached is 4\.6 GB, with activation_memory_budget=0\.10"):
         search(Table({}), {}, limit_gb=2)

@@ -179,7 +179,9 @@ class GraphSearch:
             row for row in self.rows.values() if row.status in ("not tried", "no gain", "too large", "superseded")
         ]
         savers = tuple(row.name for row in usable if row.saved_bytes > least)
-        bases = [(*savers, *(name for name in changes if name not in savers))] * bool(savers) + [changes]
+        # A subgraph that was too large to run alone is the likeliest to hold the peak.
+        firsts = dict.fromkeys([(*savers, *self._untimed()), savers, ()])
+        bases = [(*first, *(name for name in changes if name not in first)) for first in firsts]
         fitting: list[Measured] = []
         for base in bases:
             if not fitting or self._steps.has_time():
