@@ -34,6 +34,7 @@ CASES = {
     "odd_size": Case(lambda x: x * 3, (meta(5001),)),
     "padded": Case(lambda x: x[:, :2003].sum(-1), (meta(9, 2048),), options=LOOPED),
     "bits": Case(lambda x: (x * 2).view(torch.int32) + 1, (meta(64, dtype=torch.float32),)),
+    "unpack": Case(lambda n: (n | 1).view(torch.float32) / 3, (torch.ones(64, dtype=torch.int32),)),
     "double": Case(lambda x: x.softmax(-1), (meta(9, 2003, dtype=torch.float64),), options=LOOPED),
 }
 
@@ -217,6 +218,13 @@ def test_the_twin_keeps_constants_exact(kernels):
     out = torch.empty_like(x)
     run_generated(load(rewrites.float64_twin(source, name), name), (x, x[0] / 7, out, 4096))
     torch.testing.assert_close(out, F.gelu(x + x[0] / 7, approximate="tanh"), rtol=0, atol=1e-14)
+
+
+def test_the_twin_makes_the_same_floats_of_an_integers_bits(kernels):
+    source, name = kernels["unpack"]
+    bits, out = torch.linspace(-3, 3, 64).view(torch.int32), torch.empty(64, dtype=torch.float64)
+    run_generated(load(rewrites.float64_twin(source, name), name), (bits, out, 64))
+    torch.testing.assert_close(out, (bits | 1).view(torch.float32).double() / 3, rtol=1e-15, atol=0)
 
 
 def test_bit_casts_and_assembly_have_no_twin(kernels):

@@ -9,8 +9,8 @@ from toolkit.autotune.rewrites.syntax import replaced, text
 _FLOAT_TYPE = re.compile(r"tl\.(b?float\d+\w*)")
 # These read a float's bits, exist in float32 alone, or give other values in another width.
 _BOUND_TO_WIDTH = re.compile(
-    r"bitcast=True|inline_asm|tl\.dot|tl\.rand|nextafter|frexp|fp8e4m3fn|exclusive_scan|sort_with_index"
-    r"|descriptor|libdevice\.fast_"
+    r"(?<!tl\.float32, )bitcast=True|inline_asm|tl\.dot|tl\.rand|nextafter|frexp|fp8e4m3fn|exclusive_scan"
+    r"|sort_with_index|descriptor|libdevice\.fast_"
 )
 _WIDE_FORMS = {
     "tl.sqrt_rn": "libdevice.sqrt",
@@ -22,7 +22,7 @@ _WIDE_FORMS = {
 def float64_twin(source: str, name: str) -> str | None:
     """The module of this kernel with every float pointer `*fp64` and all float arithmetic in float64.
 
-    None where that has no meaning: bit casts, inline assembly, random numbers, templates, shared workspaces.
+    None where that has no meaning: a float's bits, inline assembly, random numbers, templates, shared workspaces.
     """
     try:
         kernel = Kernel(source, name)
@@ -41,6 +41,8 @@ def float64_twin(source: str, name: str) -> str | None:
 def _widened(node: ast.expr) -> str | None:
     if isinstance(node, ast.Attribute):
         return "tl.float64" if _FLOAT_TYPE.fullmatch(text(node)) else _WIDE_FORMS.get(text(node))
+    if isinstance(node, ast.Call) and any(keyword.arg == "bitcast" for keyword in node.keywords):
+        return f"{text(node)}.to(tl.float64)"  # an integer's bits make the same number in any kernel
     if isinstance(node, ast.Call) and text(node.func) in ("tl.div_rn", "triton.language.div_rn"):
         return f"({text(replaced(node.args[0], _widened))}) / ({text(replaced(node.args[1], _widened))})"
     return None
