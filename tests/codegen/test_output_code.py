@@ -47,8 +47,12 @@ def written(tmp_path, text, name="copy.py"):
 def test_this_torchs_folder_gives_what_inspect_does(tmp_path):
     debug = {"trace.enabled": True, "trace.debug_dir": str(tmp_path), "trace.provenance_tracking_level": 1}
     live, read = inspect_training(**debug), tk.load(tmp_path)
-    assert (facts(read), python_lines(read)) == (facts(live), python_lines(live))
-    assert read.target == live.target and [k.source for k in read.kernels] == [k.source for k in live.kernels]
+    # A file's graph has the number that its process gave it.
+    described = lambda c: re.sub(r"\b(forward|backward) \d+", r"\1", json.dumps([facts(c), python_lines(c)], indent=1))
+    assert described(read) == described(live)
+    # Torch asks for the GPU's name once in a process, perhaps in an earlier test.
+    assert (read.target.arch, read.target.sms) == (live.target.arch, live.target.sms)
+    assert "".join(k.source for k in read.kernels) == "".join(k.source for k in live.kernels)
 
 
 @pytest.mark.parametrize("program", ["train", "serve", "dynamic", "cpu"])
