@@ -86,6 +86,12 @@ CASES = {
     "log_softmax": Case(lambda x: x.log_softmax(-1), (rows(203, F16),), "block_max peel_rows", options=LOOPED),
     "divide": Case(lambda x: x / x.abs().amax(-1, keepdim=True), (rows(128),), "row_reciprocal native_max"),
     "columns": Case(lambda x: (x.sum(1), x.amax(1), x.amin(1)), (rows(11 * 24).view(-1, 11, 24),), "looped"),
+    "strided_scan": Case(lambda x: x.cumsum(1), (rows(30 * 20).view(-1, 30, 20),), "scan_in_runs", options=LOOPED),
+    "group_scales": Case(
+        lambda x, s: (x * s[..., None]).sum((1, 2)),
+        (rows(7 * 16).view(-1, 7, 16), ramp(ROWS * 7).view(ROWS, 7)),
+        "group_loads",
+    ),
     "layer_norm_backward": Case(
         layer_norm_backward,
         (rows(192), ramp(ROWS * 192).view(ROWS, 192), ramp(192), ramp(ROWS, 1), ramp(ROWS, 1)),
