@@ -65,12 +65,12 @@ def _globals(tree: ast.AST) -> set[str]:
 
 @cache
 def _helpers() -> dict[str, ast.FunctionDef]:
-    """The Triton functions that the built-in rewrites add."""
+    """The Triton functions that the built-in rewrites add, but for those that they fill in for each kernel."""
     from toolkit.autotune import rewrites
 
     modules = [module for name, module in [*sys.modules.items()] if name.startswith(f"{rewrites.__name__}.")]
     texts = [value for module in modules for value in vars(module).values() if isinstance(value, str)]
-    sources = [KernelSource(text, "") for text in texts if text.lstrip().startswith("@triton.jit")]
+    sources = [KernelSource(text, "") for text in texts if text.lstrip().startswith("@triton.jit") and "{" not in text]
     return {node.name: node for source in sources for node in source.functions}
 
 
