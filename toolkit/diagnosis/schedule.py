@@ -41,6 +41,8 @@ def comparisons_of(steps: list[WrapperStep]) -> list[ComparisonPoint]:
             behind, read = {at} if launches_something(step) else set(), set(step.reads)
             for buffer in (step.reads | step.writes) & unchecked.keys():
                 behind, read = behind | unchecked[buffer][0], read | unchecked[buffer][1]
+            for node in step.nodes if step.draws_four_at_once else ():  # the numbers may never be stored
+                node.meta.setdefault("toolkit_four_at_once", True)
             stored = step.stored if behind else []
             for value in stored:
                 comparison.stored.append(value)
