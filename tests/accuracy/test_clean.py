@@ -233,3 +233,8 @@ def test_larger_blocks_give_the_same_results():
         return x.softmax(-1), x.sum(0), x.t().contiguous() + 1
 
     assert_clean(tk.accuracy(f, torch.randn(3001, 49)))
+
+
+def test_dropout_whose_numbers_are_never_stored():
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 4))
+    assert_clean(tk.accuracy(model, torch.randn(2, 8, 16), backward=True))
