@@ -97,8 +97,8 @@ class EmulatedGpu(Gpu):
         time_us = self.run(launch, float("inf"))
         return lambda: time_us
 
-    def run_to_end(self, call):
-        call()
+    def host_us(self, call, before):
+        return 0.0
 
     def allocated_bytes(self):
         return 0

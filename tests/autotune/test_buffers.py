@@ -5,6 +5,7 @@ import torch
 import triton
 
 from tests.autotune import kernels
+from toolkit import memory
 from toolkit.autotune import jobs
 from toolkit.autotune.measure.buffers import GUARD_BYTES, CopiesDamaged, GuardedBuffers
 from toolkit.autotune.measure.float64 import Float64Reference
@@ -114,7 +115,7 @@ def test_the_distance_from_float64_is_that_of_the_outputs():
     buffers.learn(lambda: launch(*buffers.args), reads=[0], writes=[1])
     exact = x.double().exp()
     error = float((x.exp() - exact).norm() / exact.norm())
-    assert Float64Reference(buffers, launch).inductor_errors == {torch.bfloat16: pytest.approx(error)}
+    assert Float64Reference(buffers, launch).inductor_errors == {torch.bfloat16: pytest.approx(error, rel=1e-4)}
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -138,6 +139,14 @@ def test_a_narrow_output_does_not_hide_the_error_of_a_wide_one(factor, passes):
     reference = Float64Reference(buffers, launch)
     launch(*buffers.args, factor)
     assert (reference.objection(reference.errors(), slack=0) == "") == passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8])
+def test_a_fingerprint_shows_a_swap_a_sign_and_the_last_byte(dtype):
+    values = torch.arange(1, 24).to(dtype)
+    changed = [values.roll(4), torch.cat([-values[:2], values[2:]]), torch.cat([values[:-1], values[:1]])]
+    first, again, *others = (memory.fingerprint(memory.storage_bytes(t)) for t in (values, values.clone(), *changed))
+    assert first.equal(again) and not any(map(first.equal, others))
 
 
 def test_saved_state_restores_views_and_gradients():

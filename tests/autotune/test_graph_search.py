@@ -257,6 +257,19 @@ def test_the_fastest_step_under_the_limit_wins(limit_gb, kept):
     assert {statuses[name] for name in kept if name != "a"} <= {"saves memory"}
 
 
+def test_a_small_cut_is_first_tried_without_the_passes_that_cost_time():
+    table = Table({"a": (-10, 0), "chunks": (20, -4)}, compilations=0)
+    found, _ = search(table, {"a": 10, "chunks": -20}, 9, savers=["chunks"])
+    assert table.compiled == [("a",), found.kept] and found.kept == ("a", "activation_memory_budget=0.75")
+
+
+def test_passes_whose_gains_overlap_say_so():
+    found, _ = search(Table({"a": (-9, 0), "b": (-1, 0)}), {"a": 9, "b": 8})
+    assert "together with b it took 10 ms off the step" in found.review()[0].reason
+    found, _ = search(Table({"a": (-9, 0), "b": (-8, 0)}), {"a": 9, "b": 8})
+    assert not any(row.reason for row in found.review())
+
+
 def test_a_pass_whose_subgraph_could_not_run_is_tried_for_a_limit():
     table, row = Table({"chunks": (3, -7)}, compilations=0), ChangeTrial("chunks", "pass", "not tried", 1)
     found = GraphSearch(table, Measured(table.trial(())), [row], 4e9, host_counts=True)
@@ -284,6 +297,20 @@ def test_the_memory_budget_reaches_the_partitioner():
         return sum(sizes)
 
     assert saved_bytes(["activation_memory_budget=0.1"]) <= saved_bytes([]) - 2 * 64 * 8 * 4
+
+
+@pytest.mark.contract
+def test_the_memory_budget_does_not_go_on_computing_the_logits_again():
+    def loss(x, first, head):
+        for _ in range(4):
+            x = (x @ first).sin()
+        return (x[:, :4] @ head).logsumexp(-1).sum()  # the cheapest matmul for its size
+
+    shapes, fast = [], passes.apply(loss, ["activation_memory_budget=0.55"])
+    args = (torch.ones(shape, requires_grad=True) for shape in ((64, 16), (16, 16), (4, 48)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
+        fast(*args)
+    assert (64, 48) in shapes and shapes.count((64, 16)) < 4
 
 
 def test_a_model_is_tuned_in_batches_and_only_where_time_is_lost(monkeypatch):

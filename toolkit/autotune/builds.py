@@ -97,6 +97,9 @@ class FunctionBuilder(Observer):
         steps = [partial(step, call) for call in calls]
         return ranks.slowest(self.gpu.time_steps(steps, partial(self.state.restore, changed)))
 
+    def host_us(self, call: Caller) -> float:
+        return ranks.largest(self.gpu.host_us(call, partial(self.state.restore, self._changed_by(call))))
+
     def peak_bytes(self, call: Caller, times: int = 1) -> int:
         """With the weights and the arguments."""
 
@@ -181,7 +184,7 @@ class FunctionBuild:
     def launch_times(self) -> list[tuple[GeneratedKernel, float]]:
         """Each launch of one step, with its time in µs."""
         gpu, watches = self._builder.gpu, []
-        gpu.run_to_end(self._watched(lambda kernel, launch, _: watches.append((kernel, gpu.stopwatch(launch)))))
+        self._watched(lambda kernel, launch, _: watches.append((kernel, gpu.stopwatch(launch))))()
         return [(kernel, read()) for kernel, read in watches]
 
     def activation_bytes(self) -> int:

@@ -68,27 +68,27 @@ class TuningSession:
                     break
                 budget_s = left_s * weights[place] / sum(weights[place:])
                 budget_s = max(budget_s, _LEAST_BATCH_S) if len(batches) > 1 else budget_s
-                self._search_batch(batch, prepare(batch), budget_s, sum(weights), is_last=batch is batches[-1])
-                left_s = self.settings.budget_s - (self._search_s or 0)
+                left_s -= self._search_batch(batch, prepare(batch), budget_s, sum(weights), batch is batches[-1])
         except KeyboardInterrupt:
             self.ended = "interrupt"
         self._workers.close()
 
     def _search_batch(
         self, tasks: list[Task], room: int | None, budget_s: float, total_us: float, is_last: bool
-    ) -> None:
+    ) -> float:
+        """Returns what it has spent of its budget."""
         if self.gpu:
             torch.cuda.synchronize()
         for timer in self._workers.timers if room else ():
             timer.ask("limit_memory", room)
         settings = replace(self.settings, budget_s=budget_s)
         search = Search(tasks, self._workers, settings, self._store, self.target, self.platform, total_us)
-        ended = search.run()
+        ended, spent_s = search.run(), search.spent_s
         self.ended = self.ended if ended == "finished" else ended
         if is_last or ended == "interrupt":
             self._workers.stop_compiling()
         if not self.gpu:
-            return
+            return spent_s
         self._search_s, home, judged = (self._search_s or 0) + search.elapsed_s, self._workers.timers[0], 0
         try:
             for task in tasks:
@@ -107,6 +107,7 @@ class TuningSession:
                 task.finalists = finalists.best_so_far(task)
         for task in tasks:
             task.job = task.job and replace(task.job, buffers=())
+        return spent_s
 
     def record(self, tasks: list[Task], **fields: Any) -> TuningRecord:
         self.programs = {

@@ -13,6 +13,7 @@ import torch
 
 import toolkit as tk
 from toolkit import clock
+from toolkit.autotune.builds import FunctionBuild
 from toolkit.autotune.graph import subgraph_trials
 from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.session import TuningSession
@@ -62,7 +63,8 @@ def compare(
         model, args, backward = make()
         default = _step(plain := torch.compile(model, dynamic=False), model, args, backward)
         limit: dict[str, Any] = {"memory_gb": _LEAN_SHARE * _peak_gb(default)} if lean else {}
-        turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "run_to_end")
+        turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "host_us")
+        turns.one_at_a_time(patches, FunctionBuild, "launch_times")
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
         turns.one_at_a_time(patches, TuningSession, "_search_batch")
         peaks = [0]

@@ -16,10 +16,14 @@ _WEIGHT_BYTES_ON_GPU = 128 << 20  # past this, copies of a model's weights and g
 
 @dataclass
 class SavedStorage:
-    """A storage's bytes as they were, and the layouts of the tensors in it. It does not keep the storage alive."""
+    """A storage's bytes as they were, and the layouts of the tensors in it. It does not keep the storage alive.
+
+    Where the copy has gone to the host, a `fingerprint` has stayed on the GPU.
+    """
 
     storage: weakref.ref[Any]
     saved: Tensor
+    fingerprint: Tensor | None
     layouts: dict[tuple[Any, ...], None] = field(default_factory=dict)
 
     @property
@@ -72,7 +76,9 @@ class SavedState:
             # What one graph hands to the next is gone by the end of the step.
             owner = weakref.ref(self)
             storage = weakref.ref(tensor.untyped_storage(), lambda _: (state := owner()) and state._storages.pop(key))
-            self._storages[key] = SavedStorage(storage, saved)
+            self._storages[key] = SavedStorage(
+                storage, saved, None if saved.device == live.device else memory.fingerprint(live)
+            )
         layout = tensor.storage_offset(), tuple(memory.distinct_shape(tensor.shape, tensor.stride())), tensor.stride()
         self._storages[key].layouts[tensor.dtype, *layout] = None
 
@@ -89,7 +95,14 @@ class SavedState:
         return [*self._storages.values()]
 
     def changed(self) -> list[SavedStorage]:
-        return [each for each in self._kept() if not memory.same_bytes(each.live, each.saved)]
+        kept = self._kept()
+        flags = [
+            (memory.fingerprint(each.live) == each.fingerprint).all()
+            if each.fingerprint is not None
+            else memory.same_bytes(each.live, each.saved)
+            for each in kept
+        ]
+        return [each for each, is_same in zip(kept, flags, strict=True) if not is_same]
 
     def mutated(self) -> dict[str, Tensor]:
         """The tensors that have changed, and the `.grad`s that have been set, under labels that stay the same."""

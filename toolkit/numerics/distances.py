@@ -45,7 +45,7 @@ def relative_difference(
         squares = torch.zeros(2, dtype=torch.float64, device=device or ours.device)
         wide = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
         for a, b in zip(pieces(ours.detach()), pieces(theirs.detach()), strict=True):
-            a, b = a.to(squares.device).to(wide), b.to(squares.device).to(wide)
+            a, b = (each.to(squares.device, non_blocking=squares.is_cuda).to(wide) for each in (a, b))
             change = a - b
             counted = change.isfinite() if finite_only else (a != b) & ~(a.isnan() & b.isnan())
             squares[0] += torch.linalg.vector_norm(torch.where(counted, change, 0)) ** 2

@@ -1,12 +1,14 @@
 """Inductor as a backend: its options, heuristics and slots for passes, and the wrappers that it loads."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch import partitioners
 from torch._inductor import codecache, compile_fx, config, ir
 from torch._inductor.choices import InductorChoices
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -18,6 +20,8 @@ from toolkit.errors import SeamError, ToolkitError
 from toolkit.patching import Patches
 
 _NOTE = "toolkit note "
+# A key of a joint graph's `meta`. Under a memory budget, the partitioner saves such a node before any other.
+SAVE_FIRST = "toolkit_save_first"
 PASS_SLOTS = {
     "pre_grad": "pre_grad_custom_pass",
     "joint": "joint_custom_post_pass",
@@ -160,6 +164,18 @@ def keep_viewed_layouts(patches: Patches) -> None:
         return view
 
 
+@contextmanager
+def saving_first() -> Iterator[None]:
+    """Gives `SAVE_FIRST` its meaning. torch's own `MUST_SAVE` would not count towards the budget."""
+    with Patches() as patches:
+
+        @patches.around(partitioners, "estimate_runtime")
+        def weighted(original: Any, node: Any) -> float:
+            return original(node) * (1000 if node.meta.get(SAVE_FIRST) else 1)
+
+        yield
+
+
 def note_in_cache(text: str) -> None:
     """From a post-grad pass: keep text with the graph, for `Backend.on_note` to get now and at each cache hit.
 
@@ -219,7 +235,10 @@ class Backend:
         if self.on_inputs:
             self.on_inputs(inputs)
         # A hit in this cache would skip `lower`. Inductor's own graph cache lies inside it, and stays on.
-        with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        with (
+            torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+            saving_first(),
+        ):
             return compile_fx.compile_fx(graph, inputs, inner_compile=self.lower, config_patches=self.options())
 
     def reset(self) -> None:

@@ -11,7 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.virtualized import V
 
-from toolkit._seam.inductor.backend import Backend, Wrapper, hides_launches
+from toolkit._seam.inductor.backend import Backend, Wrapper, hides_launches, saving_first
 from toolkit.patching import Patches
 
 
@@ -78,7 +78,7 @@ def _just_in_time(backend: Backend, compile: Callable[..., Any]) -> Any:
         del hits[known:]  # a hit in Inductor's own cache, which the backend has seen
         return compiled
 
-    with settings.patch(cache_key_tag=settings.cache_key_tag + backend.digest):  # type: ignore[attr-defined]
+    with settings.patch(cache_key_tag=settings.cache_key_tag + backend.digest), saving_first():  # type: ignore[attr-defined]
         compiled = compile(inner_compile=lower, config_patches=backend.options())
     for wrapper in hits:
         backend.on_wrapper(wrapper)

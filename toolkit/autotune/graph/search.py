@@ -14,6 +14,7 @@ from toolkit.records.tuning import ChangeStatus, ChangeTrial, StepTrial
 Changes = tuple[str, ...]
 _WORTH = 0.002  # of the step's time: a pass that gains less on its subgraphs is not taken on their word
 _BUDGET_TRIES = 3
+_CHEAP_SHARE = 0.45  # of a transformer's activations, about so much is computed again with few matmuls or none
 _LEAST_SHARE = 0.1  # below it, the backward pass computes so much again at once that the peak rises
 
 
@@ -77,14 +78,14 @@ class GraphSearch:
 
     def review(self) -> tuple[ChangeTrial, ...]:
         """The rows as they stand, with those that are kept first."""
-        kept = self.kept
+        kept, winners = self.kept, self._winners()
         rows = [replace(row, kept=row.name in kept) for row in self.rows.values()]
         for place, row in enumerate(rows):
             if row.kept and row.status != "faster":
                 rows[place] = replace(row, status="saves memory")
             elif not row.kept and self.best and row.name in self.best.trial.changes:
                 rows[place] = replace(row, status="superseded", reason="another pass has taken its places")
-            elif row.name in self._winners():
+            elif row.name in winners:
                 rows[place] = replace(row, reason="the step failed or lost with all winners, and the budget is spent")
             elif row.status == "not tried" and row.gain_us is not None:
                 rows[place] = replace(row, status="no gain")
@@ -153,9 +154,19 @@ class GraphSearch:
                 self._update(
                     name, gain_us=self._time(step.rival).median_us - self._time(step.trial).median_us, subgraphs_us=None
                 )
+        if wins and step.rival and len(new) > 1:
+            self._note_overlap([name for name in new if step.matches.get(name) != 0], step.rival, step.trial)
         if force or (wins and not is_too_large):
             self.best = step
         return step
+
+    def _note_overlap(self, names: Sequence[str], old: StepTrial, new: StepTrial) -> None:
+        """Two passes on the same attention each gain most of what both do."""
+        gain_us = self._time(old).median_us - self._time(new).median_us
+        if len(names) > 1 and 0 < 1.25 * gain_us < sum(self.rows[name].gain_us or 0 for name in names):
+            others = ", ".join(names[1:])
+            note = f"together with {others} it took {gain_us / 1e3:.3g} ms off the step, so their gains do not add up"
+            self._update(names[0], reason="; ".join(filter(None, [self.rows[names[0]].reason, note])))
 
     def _time(self, trial: StepTrial) -> Timing:
         return trial.step if self._host_counts else trial.gpu or trial.step
@@ -171,7 +182,7 @@ class GraphSearch:
         self.rows[name] = replace(self.rows.get(name) or ChangeTrial(name, "setting", "not tried"), **fields)
 
     def _fit(self, winners: Changes) -> None:
-        """First with the passes that save memory, and then, if there is time, by computing activations again alone."""
+        """With and without the passes that save memory: the likelier winner first, and the other if there is time."""
         start = self.best
         changes = start.trial.changes if start else winners
         least = 0.02 * (start.trial.peak_bytes if start else self._limit)
@@ -180,8 +191,11 @@ class GraphSearch:
         ]
         savers = tuple(row.name for row in usable if row.saved_bytes > least)
         # A subgraph that was too large to run alone is the likeliest to hold the peak.
-        firsts = dict.fromkeys([(*savers, *self._untimed()), savers, ()])
-        bases = [(*first, *(name for name in changes if name not in first)) for first in firsts]
+        firsts = [(*savers, *self._untimed()), savers, ()]
+        if start and start.trial.peak_bytes - self._limit < _CHEAP_SHARE * start.activation_bytes:
+            free = tuple(name for name in savers if (self.rows[name].gain_us or 0) > -_WORTH * self._step_us())
+            firsts.insert(0, free)
+        bases = [(*first, *(name for name in changes if name not in first)) for first in dict.fromkeys(firsts)]
         fitting: list[Measured] = []
         for base in bases:
             if not fitting or self._steps.has_time():

@@ -238,11 +238,13 @@ class StepTuner:
             record = replace(record, notes=(*record.notes, note))
         if self._allows_graphs:
             return self._with_cuda_graphs(record, winner, default)
-        if on_gpu and on_gpu.median_us < 0.98 * tuned.median_us and is_faster(on_gpu, tuned):
-            reason = "the gain is the time that the GPU waits for the host, and cuda_graphs=True may win it back"
-            row = ChangeTrial(options.CUDA_GRAPHS, "setting", "not allowed", gain_us=tuned.median_us - on_gpu.median_us)
-            return replace(record, changes=(*record.changes, replace(row, reason=reason)))
-        return record
+        if not (on_gpu and is_faster(on_gpu, tuned)):
+            return record
+        # Steps that follow one another are also slower because the GPU lowers its clock, so the host must be to blame.
+        waits_us = min(tuned.median_us, builder.host_us(calls[0])) - on_gpu.median_us
+        reason = "the gain is the time that the GPU waits for the host, and cuda_graphs=True may win it back"
+        row = ChangeTrial(options.CUDA_GRAPHS, "setting", "not allowed", gain_us=waits_us, reason=reason)
+        return replace(record, changes=(*record.changes, row)) if waits_us > 0.02 * tuned.median_us else record
 
     def _with_cuda_graphs(
         self, record: TuningRecord, winner: FunctionBuild, default: FunctionBuild | None

@@ -14,14 +14,16 @@ from toolkit.numerics import closeness, distances
 RelativeErrors = dict[torch.dtype, float]
 
 
-def _in_float64(values: torch.Tensor) -> torch.Tensor:
-    """Where the GPU has no room for the copy, it is in pinned memory, which a kernel can reach too."""
-    is_short = values.is_cuda and memory.free_bytes(values.device) < 8 * len(values) + memory.WORKER_BYTES
-    if not is_short or 8 * len(values) > memory.free_host_bytes() // 4:
-        return values.to(torch.float64, copy=True)
-    wide = torch.empty(len(values), dtype=torch.float64, pin_memory=True)
+def _for_twin(values: torch.Tensor) -> torch.Tensor:
+    """A copy as a compact twin takes it. Where the GPU has no room, it is in pinned memory, which a kernel reaches."""
+    dtype = torch.float32 if values.itemsize == 2 else torch.float64
+    size = dtype.itemsize * len(values)
+    is_short = values.is_cuda and memory.free_bytes(values.device) < size + memory.WORKER_BYTES
+    if not is_short or size > memory.free_host_bytes() // 4:
+        return values.to(dtype, copy=True)
+    wide = torch.empty(len(values), dtype=dtype, pin_memory=True)
     for target, source in zip(memory.pieces(wide), memory.pieces(values), strict=True):
-        target.copy_(source.double())
+        target.copy_(source.to(dtype), non_blocking=True)
     return wide
 
 
@@ -32,7 +34,7 @@ class Float64Reference:
         self._buffers = buffers
         self._dtypes = {view.buffer: view.dtype for view in buffers.job.views if view.dtype.is_floating_point}
         buffers.reset()
-        wide = {buffer: _in_float64(flat(buffers.work[buffer], dtype)) for buffer, dtype in self._dtypes.items()}
+        wide = {buffer: _for_twin(flat(buffers.work[buffer], dtype)) for buffer, dtype in self._dtypes.items()}
 
         def widened(arg: object, narrow: object) -> object:
             if isinstance(arg, View) and arg.buffer in wide:
@@ -45,8 +47,8 @@ class Float64Reference:
         for buffer, values in self._results.items():
             narrow = flat(buffers.work[buffer], self._dtypes[buffer])
             for after, before in zip(memory.pieces(values), memory.pieces(narrow), strict=True):
-                near = after.to(before.device)
-                after.copy_(near.masked_fill_(near == before.double(), math.nan))
+                near = after.to(before.device, non_blocking=True)
+                after.copy_(near.masked_fill_(near == before.to(near.dtype), math.nan), non_blocking=True)
         self.inductor_errors = self._errors_of(buffers.expected)
 
     def errors(self) -> RelativeErrors:

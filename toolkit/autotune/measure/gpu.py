@@ -75,17 +75,22 @@ class Gpu:
         return clock.step_time(calls, self.device, before)
 
     def stopwatch(self, launch: clock.Work) -> Callable[[], float]:
-        """Launch. What it returns gives the launch's time in µs, once the GPU is done."""
+        """Launch. What it returns waits for the launch, and gives its time in µs."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         stall_gpu(_LAUNCH_US)  # or a short kernel's time would be the host's
         start.record()
         launch()
         end.record()
-        return lambda: 1e3 * start.elapsed_time(end)
 
-    def run_to_end(self, call: clock.Work) -> None:
-        call()
-        torch.cuda.synchronize()
+        def read() -> float:
+            end.synchronize()
+            return 1e3 * start.elapsed_time(end)
+
+        return read
+
+    def host_us(self, call: clock.Work, before: clock.Work) -> float:
+        """How long the host takes to launch a function's work."""
+        return clock.probe_us(call, self.device.type == "cuda", before)[0]
 
     def same_numbers(self) -> AbstractContextManager[None]:
         """After this block, the generators are as they were."""

@@ -19,9 +19,10 @@ _WIDE_FORMS = {
 }
 
 
-def float64_twin(source: str, name: str) -> str | None:
+def float64_twin(source: str, name: str, compact: bool = False) -> str | None:
     """The module of this kernel with every float pointer `*fp64` and all float arithmetic in float64.
 
+    With `compact`, a pointer to 16-bit floats becomes `*fp32`, which is exact enough and takes half the memory.
     None where that has no meaning: a float's bits, inline assembly, random numbers, templates, shared workspaces.
     """
     try:
@@ -32,7 +33,10 @@ def float64_twin(source: str, name: str) -> str | None:
         need(not _BOUND_TO_WIDTH.search(code) and "pointer_type" not in code, "code that works in any width")
     except (Declined, SyntaxError, ValueError, IndexError):
         return None
-    kernel.set_signature({key: re.sub(r"^\*(fp|bf)\w+", "*fp64", kind) for key, kind in kernel.signature.items()})
+    narrow = dict.fromkeys(("*fp16", "*bf16") if compact else (), "*fp32")
+    kernel.set_signature(
+        {key: narrow.get(kind) or re.sub(r"^\*(fp|bf)\w+", "*fp64", kind) for key, kind in kernel.signature.items()}
+    )
     for statement in body:
         replaced(statement, _widened)
     return kernel.source()

@@ -27,6 +27,7 @@ from toolkit.records.tuning import DEFAULT, Trial
 # On recorded landscapes the model-guided search is within 0.1% of the best by then. A space of twice that or less
 # is tried in full if the user wrote it.
 MODEL_TRIALS, FEWEST_TRIALS = 72, 16
+_USUAL_SET_UP_S = 0.5
 
 Ending = Literal["finished", "budget", "interrupt"]
 
@@ -72,6 +73,8 @@ class Search:
         self._timing: dict[Future[Outcome], tuple[_PendingTrial, Timer]] = {}
         self._waiting: list[_PendingTrial] = []
         self._clock_start: float | None = None
+        self._last_result = time.monotonic()
+        self._set_up: set[tuple[Task, bool]] = set()
         self._bar: Any = None
         self._plans: dict[VariantSearch, str] = {}
         own_space = settings.space is not None or settings.grid is not None
@@ -101,6 +104,11 @@ class Search:
         finally:
             self.elapsed_s = time.monotonic() - began
             self._bar.close()
+
+    @property
+    def spent_s(self) -> float:
+        """Of the budget."""
+        return 0.0 if self._clock_start is None else time.monotonic() - self._clock_start
 
     def record(self, task: Task, trial: Trial) -> None:
         task.put(trial)
@@ -253,6 +261,7 @@ class Search:
             task = step.task
             assert task.job is not None
             self._waiting.remove(step)
+            self._last_result = self._last_result if self._timing else time.monotonic()
             load[timer] += 1
             future = timer.submit("trial", task.job, task.reference or step.candidate, step.candidate, not task.trusted)
             self._timing[future] = step, timer
@@ -260,6 +269,7 @@ class Search:
     def _timed(self, future: "Future[Outcome]") -> None:
         step, timer = self._timing.pop(future)
         task = step.task
+        self._allow_for_set_up(step)
         try:
             outcome = future.result()
         except ToolkitError:
@@ -277,6 +287,14 @@ class Search:
         if outcome.status == "wrong" and outcome.value is not None:
             outcome = replace(outcome, status="disputed")
         self._end(step, replace(outcome, status=outcome.status or "ok"))
+
+    def _allow_for_set_up(self, step: _PendingTrial) -> None:
+        """A kernel's first trial brings its arguments, and its first rewrite a float64 result: slow, for logits."""
+        took_s, self._last_result = time.monotonic() - self._last_result, time.monotonic()
+        if (first := (step.task, step.variant.name == DEFAULT)) not in self._set_up:
+            self._set_up.add(first)
+            if self._clock_start is not None:
+                self._clock_start += max(took_s - _USUAL_SET_UP_S, 0.0)
 
     def _end(self, step: _PendingTrial, outcome: Outcome) -> None:
         assert outcome.status is not None

@@ -88,7 +88,7 @@ def _task(
     others = constrain(launch_spaces.candidates(limits, default, own_axes, axes), settings.constraints)
     searches = [_search(launched, kernel, DEFAULT, Space.of(required, others))]
     twin = None
-    if variants and (twin_source := rewrites.float64_twin(kernel.text, kernel.name)):
+    if variants and (twin_source := rewrites.float64_twin(kernel.text, kernel.name, compact=True)):
         twin = Launchable(kernel.with_text(twin_source), default, "float64")
         searches += [found for variant in variants if (found := _variant_search(launched, variant, settings, axes))]
     about = KernelTuning(

@@ -12,6 +12,8 @@ from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.virtualized import V
 
+from toolkit._seam.inductor.lowering.shared_branches import share_branches
+
 _LIBRARY = torch.library.Library("toolkit", "FRAGMENT")
 _LIBRARY.define("together(Tensor[] tensors) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
 _LIBRARY.impl("together", lambda tensors: [each.clone() for each in tensors], "CompositeExplicitAutograd")
@@ -48,7 +50,7 @@ def _install() -> None:
             return generate(self, subkernel_nodes, *args, **kwargs)
         with config.patch(combo_kernel_max_num_args=2 * config.combo_kernel_max_num_args):
             kernels = generate(self, subkernel_nodes, *args, **kwargs)
-        return [(source and source.replace(*_FOUR_WARPS), *rest) for source, *rest in kernels]
+        return [(source and share_branches(source).replace(*_FOUR_WARPS), *rest) for source, *rest in kernels]
 
     SIMDScheduling.generate_combo_kernel_code = with_longer_threads  # type: ignore[assignment]
 
