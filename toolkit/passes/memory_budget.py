@@ -1,16 +1,23 @@
-"""The partitioner's activation memory budget as a pass, so that a plan and a saved tuning can hold it."""
+"""The partitioner's activation memory budget as a pass, so that a plan and a saved tuning can hold it.
+
+The partitioner counts the bytes that are saved, and not the peak. So the pass also keeps it from choices that would
+have the backward pass compute much again at its very start, while it still holds all else.
+"""
 
 import re
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from toolkit._seam.inductor.backend import SAVE_FIRST
 from toolkit.passes.definition import Pass
 
+aten = torch.ops.aten
 _NAME = "activation_memory_budget"
-_MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
+_LAYERS = aten.mm.default, aten.addmm.default, aten.convolution.default
 
 
 def budget_name(share: float) -> str:
@@ -26,11 +33,23 @@ def budget_named(name: str) -> Pass | None:
     def set_budget(graph: Graph) -> int:
         if not (tangents := {node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")}):
             return 0
-        # The backward pass would compute the logits again at its very start, while it still holds all else.
-        forward = takewhile(lambda node: tangents.isdisjoint(node.all_input_nodes), graph.nodes)
-        for node in [node for node in forward if node.target in _MATMULS][-1:]:
-            node.meta[SAVE_FIRST] = True
         graph.output_node().meta["memory_budget"] = share  # the partitioner prefers it to its config
+        forward = [*takewhile(lambda node: tangents.isdisjoint(node.all_input_nodes), graph.nodes)]
+        for node in [node for node in forward if node.target in _LAYERS][-1:]:  # the logits
+            node.meta[SAVE_FIRST] = True
+        for node in _residual_sums(forward):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints stay
         return 1
 
     return Pass(set_budget, "joint", name)
+
+
+def _residual_sums(forward: Sequence[Node]) -> Iterator[Node]:
+    """Where a skip connection ends. Unless these are saved, the last layer's input takes all layers to compute."""
+    depths: dict[Node, int] = {}
+    for node in forward:
+        sources = [depths[source] for source in node.all_input_nodes]
+        depths[node] = max(sources, default=0) + (node.target in _LAYERS)
+        is_skip = node.target is aten.add.Tensor and len(set(sources)) == 2 and min(sources) > 0
+        if is_skip and len({str(source.meta["val"].shape) for source in node.all_input_nodes}) == 1:
+            yield node
