@@ -87,6 +87,17 @@ def stash(tensor: torch.Tensor, on_host: bool = False) -> torch.Tensor:
     return tensor.detach().cpu()
 
 
+def pinned_copy(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+    """A GPU reads it at the speed of the bus, with no wait for each piece. None where the host is short of memory."""
+    if dtype.itemsize * len(values) > free_host_bytes() // 4:
+        return None
+    copy = torch.empty(len(values), dtype=dtype, pin_memory=True)
+    for target, source in zip(pieces(copy), pieces(values), strict=True):
+        target.copy_(source.to(dtype), non_blocking=True)
+    torch.cuda.synchronize(values.device)
+    return copy
+
+
 def free_host_bytes() -> int:
     try:
         with open("/proc/meminfo") as lines:
@@ -109,4 +120,6 @@ def fingerprint(raw: torch.Tensor) -> torch.Tensor:
 
 def same_bytes(live: torch.Tensor, saved: torch.Tensor) -> bool:
     pieces = zip(live.split(_HOST_CHUNK_BYTES), saved.split(_HOST_CHUNK_BYTES), strict=True)
+    if live.is_cuda and (saved.is_cuda or saved.is_pinned()):  # one wait for all pieces
+        return not torch.stack([(a != b.to(a.device, non_blocking=True)).any() for a, b in pieces]).any()
     return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pieces)

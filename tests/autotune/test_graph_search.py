@@ -263,6 +263,12 @@ def test_a_small_cut_is_first_tried_without_the_passes_that_cost_time():
     assert table.compiled == [("a",), found.kept] and found.kept == ("a", "activation_memory_budget=0.75")
 
 
+def test_no_more_passes_that_cost_time_are_added_than_the_limit_needs():
+    table = Table({"dear": (9, -1), "cheap": (2, -1)}, compilations=0)
+    found, _ = search(table, {"dear": -9, "cheap": -2}, 7, savers=["dear", "cheap"])
+    assert found.kept[0] == "cheap" and not any("dear" in changes for changes in table.compiled)
+
+
 def test_passes_whose_gains_overlap_say_so():
     found, _ = search(Table({"a": (-9, 0), "b": (-1, 0)}), {"a": 9, "b": 8})
     assert "together with b it took 10 ms off the step" in found.review()[0].reason
@@ -311,6 +317,22 @@ def test_the_memory_budget_does_not_go_on_computing_the_logits_again():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
         fast(*args)
     assert (64, 48) in shapes and shapes.count((64, 16)) < 4
+
+
+def test_the_graph_that_is_tuned_is_that_of_the_calls_after_a_cache_is_filled():
+    cache = {}
+
+    def scaled(x):
+        if "scale" not in cache:
+            cache["scale"] = torch.arange(64.0).cos()
+        return x * cache["scale"]
+
+    def work(tune):
+        tuning = tune(scaled, torch.randn(64, 64), space={"XBLOCK": [128, 1024], "num_warps": [4]}, passes=False)
+        return tuning.record
+
+    [kernel] = with_emulated_gpu(EmulatedGpu("bias_gelu"), work).kernels
+    assert kernel.winner and "cos" not in kernel.source
 
 
 def test_a_model_is_tuned_in_batches_and_only_where_time_is_lost(monkeypatch):

@@ -84,6 +84,21 @@ def test_a_list_is_one_launch_that_allocates_nothing():
     assert (ours.config["num_warps"], torchs.config["num_warps"]) == (4, 8)
 
 
+@pytest.mark.contract
+def test_tensors_of_a_list_share_their_code_but_not_their_random_numbers():
+    @tk.pointwise(mutates="x")
+    def jitter(x, scale):
+        return x + scale * ops.rand()
+
+    ours = [torch.zeros(n) for n in (48, 2064, 16, 1040, 7)]
+    [*_, kernel] = tk.inspect(jitter, ours, torch.tensor(2.0), target="h100").kernels
+    assert 1 < str(kernel.source).count("tl.store") < len(ours) and kernel.registers
+    tk.emulate(jitter, ours, torch.tensor(2.0), target="h100")
+    values = torch.cat(ours)
+    assert len(values.unique()) > 0.99 * len(values) and 0 < values.min() < values.max() < 2
+    assert values.mean() == pytest.approx(1, abs=0.05)
+
+
 def test_a_lists_kernel_is_tuned_over_its_warps_and_not_compiled_again_if_inductors_choice_wins(monkeypatch):
     lists = [[torch.ones(n) for n in (2048, 4096)] for _ in range(3)]
     [tuned] = tk.tune(sgd, *lists, target="h100").kernels

@@ -133,6 +133,14 @@ class FunctionBuild:
         self._defaults = [wrapper.kernels for wrapper in compiled.switch.wrappers]
         self._winners: list[dict[str, Any]] | None = None
 
+    def compiles_again(self) -> bool:
+        """Whether the next call takes other graphs, as after the first has filled a cache of the model's."""
+        self._builder.state.restore()
+        with self._builder.gpu.same_numbers():
+            self.caller(None)()
+        self._builder.state.restore()
+        return ranks.largest(len(self.compiled.switch.wrappers) > len(self._defaults))
+
     def run(self, winners: TuningRecord | None, nudged: bool = False, reseeded: bool = False) -> Labelled:
         """With `reseeded`, random ops draw other numbers."""
         return self.results_of(self.caller(winners), nudged, reseeded)

@@ -28,6 +28,7 @@ from toolkit.records.benchmark import Figures
 NEEDS_GPU = True
 
 _QUIET: dict[str, Any] = {"store": False, "progress": False}
+_TRAINER_RUNS = 2
 _SERVE = """
 import sys, torch
 sys.modules["toolkit"] = None
@@ -71,7 +72,10 @@ def _python(folder: str, *arguments: str) -> str:
 
 
 def trainer() -> Figures:
-    """An unedited script through the command line. Its first run with each plan fills the caches."""
+    """An unedited script through the command line. Its first run with each plan fills the caches.
+
+    The Trainer's own time on the host differs by a millisecond a step between processes, so each side's best counts.
+    """
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(Path(__file__).with_name("trainer_job.py"), folder)
         job = "trainer_job.py", "figures.json"
@@ -84,7 +88,8 @@ def trainer() -> Figures:
 
         _python(folder, "-m", "toolkit", "tune", "--set", "store=False", *job)
         commands = (), ("-m", "toolkit", "run", "--strict", "tuning.json")
-        default, tuned = [figures(*command) for command in commands * 2][2:]
+        runs = [figures(*command) for command in commands * (1 + _TRAINER_RUNS)][2:]
+        default, tuned = (min(runs[side::2], key=lambda run: run["step_ms"]) for side in (0, 1))
         record = tk.load(Path(folder, "tuning.json")).record
     loss_difference = max(abs(a / b - 1) for a, b in zip(tuned["losses"], default["losses"], strict=True))
     if not loss_difference < 0.01:

@@ -25,8 +25,8 @@ def main(out: str, small: bool) -> None:
                 torch.cuda.synchronize()
             ends.append(time.time())
 
-    width, layers, vocabulary = (64, 1, 256) if small else (1024, 2, 32000)
-    batch, length, steps = (2, 16, 6) if small else (16, 1024, 40)
+    width, layers, vocabulary = (64, 1, 256) if small else (1024, 4, 32000)
+    batch, length, steps = (2, 16, 6) if small else (8, 4096, 30)
     transformers.set_seed(0)
     config = transformers.LlamaConfig(
         hidden_size=width,

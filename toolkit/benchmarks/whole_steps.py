@@ -1,6 +1,6 @@
 """`tk.tune` on the zoo, beside `torch.compile` in its default and reduce-overhead modes: wall time, host included.
 
-A `_lean` case asks for 0.7 of the default's peak. A `_max` case adds max-autotune to the rivals. Each tuning is saved
+A `_lean` case asks for 0.7 of the default's peak, and `_lean_90` for 0.9. A `_max` case adds max-autotune to the rivals. Each tuning is saved
 in the cache folder, under `benchmarks`.
 """
 
@@ -26,7 +26,6 @@ from toolkit.records.benchmark import Figures
 
 NEEDS_GPU = True
 SIDE_BY_SIDE = True  # a tuning's seconds then include its waits for the GPU
-_LEAN_SHARE = 0.7
 
 
 def _step(compiled: Any, model: torch.nn.Module, args: Any, backward: bool) -> Callable[[], None]:
@@ -56,13 +55,13 @@ def _peak_gb(step: Callable[[], None]) -> float:
 
 
 def compare(
-    name: str, make: Callable[[], Any], lean: bool = False, modes: tuple[str, ...] = (), trains: bool = False
+    name: str, make: Callable[[], Any], lean: float = 0, modes: tuple[str, ...] = (), trains: bool = False
 ) -> Figures:
     with Turns() as turns, Patches() as patches:
         torch.manual_seed(0)
         model, args, backward = make()
         default = _step(plain := torch.compile(model, dynamic=False), model, args, backward)
-        limit: dict[str, Any] = {"memory_gb": _LEAN_SHARE * _peak_gb(default)} if lean else {}
+        limit: dict[str, Any] = {"memory_gb": lean * _peak_gb(default)} if lean else {}
         turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps", "host_us")
         turns.one_at_a_time(patches, FunctionBuild, "launch_times")
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
@@ -104,8 +103,12 @@ def compare(
 _TEXT = [name for name, spec in ZOO.items() if isinstance(spec, TextModel) and not spec.decode]
 CASES = {name: partial(compare, name, make) for name, make in ZOO.items()}
 CASES["gpt2"] = partial(CASES["gpt2"], trains=True)
-CASES |= {f"{name}_lean": partial(compare, f"{name}_lean", ZOO[name], lean=True) for name in _TEXT}
+CASES |= {
+    name + suffix: partial(compare, name + suffix, ZOO[name], lean=share)
+    for suffix, share in (("_lean", 0.7), ("_lean_90", 0.9))
+    for name in _TEXT
+}
 CASES |= {
     f"{name}_max": partial(compare, f"{name}_max", ZOO[name], modes=("max-autotune",))
-    for name in ("llama", "vit", "llama_decode", "mobilenet_infer")
+    for name in ("llama", "llama_padded", "vit", "llama_decode")
 }

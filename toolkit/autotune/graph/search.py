@@ -189,12 +189,13 @@ class GraphSearch:
         usable = [
             row for row in self.rows.values() if row.status in ("not tried", "no gain", "too large", "superseded")
         ]
-        savers = tuple(row.name for row in usable if row.saved_bytes > least)
+        # The cheapest for what it saves comes first.
+        ranked = sorted((row for row in usable if row.saved_bytes > least), key=_us_lost_a_byte)
+        savers = tuple(row.name for row in ranked)
         # A subgraph that was too large to run alone is the likeliest to hold the peak.
         firsts = [(*savers, *self._untimed()), savers, ()]
-        if start and start.trial.peak_bytes - self._limit < _CHEAP_SHARE * start.activation_bytes:
-            free = tuple(name for name in savers if (self.rows[name].gain_us or 0) > -_WORTH * self._step_us())
-            firsts.insert(0, free)
+        if start:
+            firsts.insert(0, self._enough(ranked, start))
         bases = [(*first, *(name for name in changes if name not in first)) for first in dict.fromkeys(firsts)]
         fitting: list[Measured] = []
         for base in bases:
@@ -205,6 +206,15 @@ class GraphSearch:
             lowest = min(self.measured, key=lambda step: step.trial.peak_bytes, default=None)
             raise ToolkitError(_too_large(self._limit, lowest.trial if lowest else None))
         self.best = min(fitting, key=lambda step: self._time(step.trial).median_us)
+
+    def _enough(self, savers: Sequence[ChangeTrial], start: Measured) -> Changes:
+        """Those that cost no time, and as many others as leave the rest of the cut to a mild activation budget."""
+        chosen, over = [], start.trial.peak_bytes - self._limit - _CHEAP_SHARE * start.activation_bytes
+        for row in savers:
+            if over > 0 or (row.gain_us or 0) > -_WORTH * self._step_us():
+                chosen.append(row.name)
+                over -= row.saved_bytes
+        return (*chosen, *(self._untimed() if over > 0 else ()))
 
     def _with_budgets(self, base: Changes, start: Measured | None) -> Iterator[Measured]:
         """The peak falls about in line with the budget, by as much as the saved activations take."""
@@ -229,6 +239,10 @@ class GraphSearch:
             if isinstance(step, Measured) and isinstance(earlier, Measured):
                 slope = max((earlier.trial.peak_bytes - step.trial.peak_bytes) / (share - lower), slope / 4)
             share = lower
+
+
+def _us_lost_a_byte(row: ChangeTrial) -> float:
+    return -(row.gain_us or 0) / row.saved_bytes
 
 
 def _is_too_large(step: Measured | StepFailure) -> bool:

@@ -30,6 +30,7 @@ from toolkit.records.tuning import ChangeTrial, StepTrial, TuningRecord
 # From this many launches on, a function counts as a model: it is timed by the wall clock, and tuned in little memory.
 MODEL_LAUNCHES = 20
 _SUBGRAPH_SHARE = 0.2  # of the budget
+_MOST_FIRST_CALLS = 3
 _GRAPHS = "triton.cudagraphs"
 
 
@@ -79,10 +80,7 @@ class StepTuner:
         return self._peaks[self.best]
 
     def search(self) -> FunctionBuild:
-        survey = Survey(self._settings.passes)
-        default = (
-            self._guarded(partial(self._build, (), survey)) if self._settings.memory_gb else self._build((), survey)
-        )
+        default, survey = self._default()
         matched = any(each.outcome.matches for each in survey.candidates.values())
         self.changes = tuple(map(subgraph_trials.untried, survey.candidates.values()))
         if isinstance(default, FunctionBuild) and not (matched or self.is_model or self._settings.memory_gb):
@@ -110,6 +108,16 @@ class StepTuner:
         self._builds = {changes: self._builds[changes] for changes in self._builds.keys() & {(), self.best}}
         vars(self).pop("_drift", None)
         return self._builds[self.best]
+
+    def _default(self) -> tuple[FunctionBuild | StepFailure, Survey]:
+        """The graphs that the function settles on, which are those that a job spends its time in."""
+        for _ in range(_MOST_FIRST_CALLS):
+            build = partial(self._build, (), survey := Survey(self._settings.passes))
+            default = self._guarded(build) if self._settings.memory_gb else build()
+            if isinstance(default, StepFailure) or not default.compiles_again():
+                return default, survey
+        default.notes.append("The function is compiled again at each call, so later calls may not run what was tuned.")
+        return default, survey
 
     def has_time(self) -> bool:
         return ranks.largest(time.monotonic() + self._compile_s - self._deadline) < 0
@@ -280,12 +288,16 @@ class StepTuner:
         row = replace(
             row, gain_us=record.tuned.median_us - graphed.median_us, step_us=graphed.median_us, peak_bytes=peak
         )
-        # A step that waits for the host varies so much that even a large gain would count as a tie.
-        if peak > self._limit or graphed.median_us >= record.tuned.median_us:
+        # A step that waits for the host varies so much that even a large gain would count as a tie. One whose host
+        # only just keeps up would wait for a busier one.
+        is_close = graphed.ties(record.tuned) and builder.host_us(winner.caller(record)) > 0.7 * graphed.median_us
+        if peak > self._limit or not (graphed.median_us < record.tuned.median_us or is_close):
             return replace(
                 record, changes=(*record.changes, replace(row, status="too large") if peak > self._limit else row)
             )
-        changes = (replace(row, status="faster", kept=True), *record.changes)
+        if graphed.median_us >= record.tuned.median_us:
+            row = replace(row, reason="it ties, and is kept because the host only just keeps up without it")
+        changes = (replace(row, status="no gain" if row.reason else "faster", kept=True), *record.changes)
         return replace(
             record, options=record.options | {_GRAPHS: True}, changes=changes, tuned=graphed, peak_bytes=peak
         )

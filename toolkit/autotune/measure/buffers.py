@@ -68,7 +68,9 @@ class GuardedBuffers:
 
     def _keep(self, raw: torch.Tensor) -> torch.Tensor:
         tight = raw.is_cuda and memory.free_bytes(self.device) < 2 * raw.numel() + memory.WORKER_BYTES // 2
-        return raw.cpu() if tight else raw.clone()
+        if not tight:
+            return raw.clone()
+        return raw.cpu() if (pinned := memory.pinned_copy(raw, raw.dtype)) is None else pinned
 
     def _sums(self, buffers: Collection[torch.Tensor]) -> list[int]:
         sums = [_checksum(raw) for raw in buffers if raw.device == self.device]
@@ -183,7 +185,7 @@ class GuardedBuffers:
         return float(largest)
 
     def _unwritten(self, view: View) -> int:
-        return sum(int((piece == _poison(view.dtype)).sum()) for piece in memory.pieces(self._bits(view)))
+        return int(sum((piece == _poison(view.dtype)).sum() for piece in memory.pieces(self._bits(view))))
 
     def _coverage(self) -> Coverage:
         left = {view.name: self._unwritten(view) for view in self._poisoned}

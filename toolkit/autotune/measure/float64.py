@@ -17,14 +17,9 @@ RelativeErrors = dict[torch.dtype, float]
 def _for_twin(values: torch.Tensor) -> torch.Tensor:
     """A copy as a compact twin takes it. Where the GPU has no room, it is in pinned memory, which a kernel reaches."""
     dtype = torch.float32 if values.itemsize == 2 else torch.float64
-    size = dtype.itemsize * len(values)
-    is_short = values.is_cuda and memory.free_bytes(values.device) < size + memory.WORKER_BYTES
-    if not is_short or size > memory.free_host_bytes() // 4:
-        return values.to(dtype, copy=True)
-    wide = torch.empty(len(values), dtype=dtype, pin_memory=True)
-    for target, source in zip(memory.pieces(wide), memory.pieces(values), strict=True):
-        target.copy_(source.to(dtype), non_blocking=True)
-    return wide
+    is_short = values.is_cuda and memory.free_bytes(values.device) < dtype.itemsize * len(values) + memory.WORKER_BYTES
+    pinned = memory.pinned_copy(values, dtype) if is_short else None
+    return values.to(dtype, copy=True) if pinned is None else pinned
 
 
 class Float64Reference:
