@@ -33,6 +33,7 @@ def use(folder: Path) -> None:
         import fcntl
 
         lock = _locks[folder] = path.open("a+")
+        atexit.register(lock.close)  # handlers run in reverse, so after the trimming below
         if time.time() - path.stat().st_mtime > _DAY_S:
             _trim_if_alone(lock, limit, os.getpid())
         fcntl.flock(lock, fcntl.LOCK_SH)
