@@ -1,11 +1,13 @@
 """The measured profile, as far as it goes with no GPU: real steps on the CPU, and traces as plain data."""
 
 import copy
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.course import ROOT
 from tests.profiler import models
 from toolkit.compiler.call import Call
 from toolkit.compiler.compiling import compile
@@ -34,8 +36,8 @@ def brief(monkeypatch):
     monkeypatch.setattr("toolkit.clock._STEP_TIMING_US", 1e4)
 
 
-def measure(call):
-    tracer = CpuTracer(True, call.fn, TARGETS["h100"])
+def measure(call, tracer=None):
+    tracer = tracer or CpuTracer(True, call.fn, TARGETS["h100"])
     run = lambda compiled: measuring.measure(TrainingStep(call, compiled), tracer, CPU)
     return compile(call, Plan(), OwnDevice(CPU, undo=False, allows_cuda_graphs=True), [tracer], run)
 
@@ -48,13 +50,21 @@ def test_a_measured_step_changes_nothing(compiled):
         model.compile()
     model.layers[0].up.weight.grad = gradient = torch.ones(32, 8)
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    found = measure(Call(step, (x,), needs_compiling=False))
+    found = measure(Call(step, (x,), needs_compiling=False), tracer := CpuTracer(True, step, TARGETS["h100"]))
+    assert [graph.name for graph in tracer.graphs] == ["forward 0", "backward 0"] * compiled, "each is compiled once"
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
     assert model.layers[0].up.weight.grad is gradient and gradient.eq(1).all() and model.layers[0].up.bias.grad is None
     assert not optimizer.state and torch.equal(generator, torch.get_rng_state())
     assert len(found.timed) == 4 and found.traced.keys() >= set(range(len(found.trace.calls)))
     assert {call.site.phase for call in found.trace.calls} == {"forward", "backward", "optimizer"}
     assert bool(found.trace.scheduled) == compiled and all(op for _, op, _ in found.trace.scheduled.values())
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks" / "data").glob("*profile.json")), ids=lambda p: p.stem)
+def test_a_recorded_profile_holds_the_graphs_of_its_step_and_no_others(path):
+    data = json.loads(path.read_text())["data"]
+    held = [f"{graph['direction']} {graph['number']}" for graph in data["compilation"]["graphs"]]
+    assert sorted(held) == sorted({call["graph"] for call in data["calls"]} - {""})
 
 
 def test_an_optimizer_that_has_state_gets_it_back():
