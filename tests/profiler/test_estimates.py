@@ -96,7 +96,16 @@ def test_repeated_layers_fold_into_one_row():
 def test_only_layers_that_repeat_are_folded():
     model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4))
     p = tk.profile(model, torch.ones(4, 8), target="h100", compile=False)
-    assert [call.site.layer for call in p.calls] == ["0", "{1,2}", "{1,2}", "3"]
+    assert [call.site.layer for call in p.calls] == [f"Sequential.{index}" for index in ("0", "{1,2}", "{1,2}", "3")]
+    assert [call.site.module for call in p.calls] == ["0", "1", "2", "3"] and "Sequential.{1,2} and 2 more" in repr(p)
+
+
+def test_a_profile_and_an_inspection_differ_in_the_settings_that_were_given():
+    profiled = stack().record.compilation
+    inspected = tk.inspect(torch.sin, torch.empty(8, device="meta", requires_grad=True), target="h100", backward=True)
+    dynamic = tk.profile(torch.sin, torch.empty(8, device="meta"), target="h100", compile=False, dynamic=True)
+    assert not tk.diff(profiled, inspected).context
+    assert {change.what for change in tk.diff(stack(), dynamic).context} == {"backward", "dynamic"}
 
 
 def test_the_peak_is_told_apart_by_role():

@@ -10,7 +10,7 @@ from typing import Any
 from toolkit.codegen import output_code
 from toolkit.codegen.compilation import Compilation
 from toolkit.codegen.kernel import EditedKernel, Kernel, complete
-from toolkit.codegen.profile_diff import between_profiles
+from toolkit.codegen.profile_diff import between_profiles, settings_of
 from toolkit.errors import ToolkitError
 from toolkit.records.compilation import CompilationRecord, unified_diff
 from toolkit.records.difference import Difference, KernelChange, changes_between
@@ -74,7 +74,7 @@ def _record(found: Any) -> CompilationRecord:
 
 
 def _context(c: CompilationRecord) -> dict[str, str]:
-    return {"card": c.platform.card, "torch": c.platform.torch, "Triton": c.platform.triton, **c.settings}
+    return {"card": c.platform.card, "torch": c.platform.torch, "Triton": c.platform.triton, **settings_of(c)}
 
 
 def _structure(c: CompilationRecord) -> dict[str, Any]:

@@ -38,10 +38,12 @@ class ModulePaths:
             if name == "_orig_mod":  # torch.compile's wrapper has no name of its own
                 self._add_tree(child, path, layer)
             else:
-                self._add_tree(child, f"{path}.{name}".lstrip("."), f"{layer}.{label}".lstrip("."))
+                # A bare index, as the children of a Sequential have, would not read as a name in a sentence.
+                parent = layer or (type(module).__name__ if name.isdigit() else "")
+                self._add_tree(child, f"{path}.{name}".lstrip("."), f"{parent}.{label}".lstrip("."))
 
     def layer(self, path: str) -> str:
-        """The name that a module shares with those that repeat it: "layers.*.mlp"."""
+        """The name that a module shares with those that repeat it: "layers.*.mlp", or "Sequential.{0,2}"."""
         return self._layers.get(path) or path
 
     def _traced(self, module: nn.Module, variable: str) -> str:

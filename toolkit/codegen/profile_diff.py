@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from toolkit.records.compilation import CompilationRecord
 from toolkit.records.difference import Change, Difference, changes_between
 from toolkit.records.profile import ProfileRecord
 from toolkit.views import profile_rows
@@ -30,7 +31,13 @@ def between_profiles(old: ProfileRecord, new: ProfileRecord) -> Difference:
 
 
 def _context(p: ProfileRecord) -> dict[str, str]:
-    return {"GPU": p.platform.card, "figures": p.basis, **p.compilation.settings}
+    return {"GPU": p.platform.card, "figures": p.basis, **settings_of(p.compilation)}
+
+
+def settings_of(c: CompilationRecord) -> dict[str, str]:
+    """Those that are on. `dynamic` is False in `tk.inspect` and None in `tk.profile`, and both start static."""
+    defaults = {("backward", "False"), ("dynamic", "False"), ("dynamic", "None")}
+    return {name: value for name, value in c.settings.items() if (name, value) not in defaults}
 
 
 def _figures(p: ProfileRecord) -> dict[str, object]:

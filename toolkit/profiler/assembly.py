@@ -77,7 +77,8 @@ def _compilation_and_calls(
 ) -> tuple[CompilationRecord, list[StepCall]]:
     if not trace.calls:
         raise ToolkitError("This call does no work on the GPU. Pass a function that computes on its tensors.")
-    compilation = tracer.compilation(name_of(call.fn), tracer.target, {"backward": call.backward, **plan.options})
+    settings = {"backward": call.backward, "dynamic": plan.dynamic, **plan.options}
+    compilation = tracer.compilation(name_of(call.fn), tracer.target, settings)
     return compilation, attributed(trace, tracer, compilation)
 
 

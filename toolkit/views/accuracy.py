@@ -17,7 +17,8 @@ _AMPLIFIED = 10
 
 
 def _details(culprit: Culprit) -> list[str]:
-    where = ", ".join(filter(None, [culprit.module and f"in {culprit.module}", str(culprit.place or "")]))
+    module = culprit.module and f"in {plain.module_name(culprit.module)}"
+    where = ", ".join(filter(None, [module, str(culprit.place or "")]))
     return [f"Where: {where}"] * bool(where) + _sentences(culprit)[1:]
 
 

@@ -39,6 +39,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def module_name(path: str) -> str:
+    """A module's path, in running text. One that starts with an index would read as a number: 'module 1.0'."""
+    return f"module {path}" if path[:1].isdigit() else path
+
+
 def size(number: int) -> str:
     """Bytes, as '512 B', '66 kB' or '268 MB'."""
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):

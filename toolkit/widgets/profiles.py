@@ -8,7 +8,7 @@ from toolkit.records.profile import StepCall
 from toolkit.views import profile as views
 from toolkit.views import profile_rows
 from toolkit.views.compilation import short_name
-from toolkit.views.plain import cell, size
+from toolkit.views.plain import cell, module_name, size
 from toolkit.widgets.compilations import ExplorableCompilation
 from toolkit.widgets.explorable import View
 
@@ -84,7 +84,8 @@ class ExplorableProfile:
 def _facts(call: StepCall) -> list[str]:
     work = call.work
     kernels = [span.name[:100] for span in call.spans if span.name != call.name]
-    facts = [call.site.module, call.site.phase, f"{work.kind} {work.form}".strip(), f"{size(work.bytes)} a call"]
+    facts = [module_name(call.site.module), call.site.phase, f"{work.kind} {work.form}".strip()]
+    facts += [f"{size(work.bytes)} a call"]
     facts += [f"{work.flops / 1e9:.3g} GFLOP"] * bool(work.flops)
     facts += [", ".join(dict.fromkeys(map(str, work.operands[:8])))]
     return list(filter(None, [*facts, *dict.fromkeys(kernels)]))
