@@ -11,11 +11,14 @@ import toolkit as tk
 from tests.course import ROOT
 from tests.widgets import results
 from tests.widgets.driving import expect, open_file
+from toolkit.autotune.result import Tuning
 from toolkit.autotune.sweep import Sweep
 from toolkit.codegen import Compilation
+from toolkit.profiler import Profile
 from toolkit.records import files
 from toolkit.records.compilation import CompilationRecord
-from toolkit.records.tuning import SweepRecord
+from toolkit.records.kernel import Launch, Origin, Place
+from toolkit.records.tuning import ChangeTrial, SweepRecord
 
 pytest.importorskip("anywidget")
 
@@ -67,6 +70,36 @@ def test_a_profile_leads_from_a_module_to_a_launch_to_its_code(opened):
     assert "gelu" in e(".tkx-launches .tkx-lit").text_content()
     e.click(".tkx-finding", "float32-matmul")
     assert "mm f32" in e(".tkx-launches .tkx-lit").text_content() and e.cut_off() == []
+
+
+def test_a_large_profile_counts_its_findings_and_opens_at_the_line_of_its_launch(opened):
+    p = files.read(ROOT / "tests" / "samples" / "profile.v1.json")
+    # A hundred lines of Python come before the model's own, and the kernels hold a node of the first.
+    early = tuple(Origin(f"early{n}", "aten.view.default", place=Place("a.py", n + 1, "x.view()")) for n in range(100))
+    graphs = tuple(replace(graph, nodes=early + graph.nodes) for graph in p.compilation.graphs)
+    kernels = tuple(replace(k, launches=(*k.launches, Launch(("early0",), ()))) for k in p.compilation.kernels)
+    compilation = replace(p.compilation, graphs=graphs, kernels=kernels)
+    e = opened(Profile(replace(p, compilation=compilation, findings=p.findings[:1] * 5), live=False))
+    assert "5 findings, largest first" in e.root.text_content()
+    line = e.text(".tkx-launch code").partition(": ")[2]
+    assert line and line in e.lines("left") and "a.py" not in e.lines("left"), "only what is in sight is drawn"
+
+
+def test_a_models_tuning_tells_a_launch_from_a_step_and_names_all_that_it_keeps(opened):
+    record = files.read(results.RMS_NORM)
+    (default,) = (each for each in record.kernels[0].finalists if each.config == record.kernels[0].default)
+    kernel = replace(record.kernels[0], launches=12, finalists=(default,))
+    changes = (ChangeTrial("cuda_graphs", "setting", "faster", kept=True), ChangeTrial("pdl", "setting", "no gain"))
+    e = opened(Tuning(replace(record, kernels=(kernel,), passes=("pad_matmuls",), changes=changes)))
+    assert f"12 launches of {default.timing.median_us:.1f} µs" in e.chosen("Kernel")
+    assert e(".tkx-versus thead th").all_text_contents() == ["", "Inductor's choice", "winner"]
+    assert "keeps: pad_matmuls, cuda_graphs." in e.root.text_content()
+
+
+def test_a_compilation_with_no_python_opens_on_its_wrapper(opened):
+    c = results.chain(1)
+    graph = replace(c.graphs[0], nodes=tuple(replace(node, place=None) for node in c.graphs[0].nodes))
+    assert opened(replace(c, graphs=(graph,))).text(".tkx-left [role=tab][aria-selected=true]") == "Wrapper"
 
 
 def test_torchs_own_layer_shows_its_lines(opened):

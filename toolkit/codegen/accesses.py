@@ -48,7 +48,7 @@ def obstacle(access: BufferIndex, width_bytes: int, known: Any) -> tuple[str, st
     inner = next((s for s in fastest if index.coeff(s) == 1 and s not in (index - s).free_symbols), None)
     if inner is None:
         if loaded:
-            return "each element has an address of its own, read from memory", "gather whole rows, not elements."
+            return "each element has an address of its own, read from memory", "index whole rows, not elements."
         strides = [index.coeff(s) for s in fastest if index.coeff(s) != 0]
         if strides:
             return f"neighbouring elements lie {show(strides[-1])} apart", "give this tensor a contiguous layout."

@@ -61,6 +61,7 @@ def _author(lowering: Any) -> str:
 
 
 def _held_by(function: Any) -> Iterable[Any]:
+    yield getattr(function, "__wrapped__", None)  # tk.register reaches the user's function through an object
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

@@ -52,8 +52,9 @@ def _text(d: Difference) -> str:
 def _html(d: Difference) -> str:
     parts = [markup.tag("p", d.origin)] if d.origin else []
     parts += [markup.table(_HEADER, _rows(d.context + d.structure))] if d.context or d.structure else []
-    for kernel in d.kernels[:_MOST_KERNELS]:
-        parts.append(markup.tag("p", markup.tag("code", _heading(kernel))))
+    for at, kernel in enumerate(d.kernels[:_MOST_KERNELS]):
+        gap = {"style": "margin-top:1.5em"} if at else {}  # or the name would sit on the diff of the kernel before
+        parts.append(markup.tag("p", markup.tag("code", _heading(kernel)), **gap))
         parts += [markup.table(_HEADER, _rows(kernel.changes))] if kernel.changes else []
         parts += [code.block(kernel.source, "diff", 5 * _MOST_LINES)] if kernel.source else []
     return markup.panel(_title(d), *parts, markup.note(_rest(d)) if _rest(d) else None)

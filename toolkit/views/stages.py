@@ -121,7 +121,9 @@ def aligned(
     left: Sequence[StageRow], right: Sequence[StageRow], assembly: bool = False
 ) -> list[tuple[StageRow, StageRow, bool]]:
     """Rows in pairs, padded with blanks, and whether they differ. Assembly is compared by its instructions alone."""
-    a, b = ([opcode(row.text) if assembly else row.text for row in side] for side in (left, right))
+    # A rewrite prints its kernel anew, with other spaces inside a line.
+    key = opcode if assembly else lambda text: re.sub(r"(?<=\S) +", "", text)
+    a, b = ([key(row.text) for row in side] for side in (left, right))
     matcher = difflib.SequenceMatcher(None, a, b, autojunk=len(a) * len(b) > _MOST_COMPARISONS)
     return [
         (ours, theirs, kind != "equal")

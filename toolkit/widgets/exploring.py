@@ -38,7 +38,7 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
     notices = []
     if isinstance(getattr(result, "record", None), AccuracyRecord):
         notices = [
-            f"The report's culprit is {result.culprit.name}: {result.culprit.message}" if result.culprit else "",
+            f"The report's culprit: {result.culprit.message}" if result.culprit else "",
             f"{result.record.function} was compiled again to show its code, and read its variables anew. "
             "If one has changed since the report, this is another program.",
         ]

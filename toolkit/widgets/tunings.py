@@ -117,7 +117,8 @@ class ExplorableTuning:
 def _label(entry: _Entry) -> dict[str, str]:
     k = entry.kernel
     parts = [entry.shape, views.short_name(k.name, 56), f"{k.speedup:.2f}x" if k.speedup else ""]
-    parts += [f"{views.time_us(k):.1f} µs a call before" if views.time_us(k) else ""]
+    if k.launches and k.baseline:
+        parts += [f"{k.launches} launches of " * (k.launches > 1) + f"{k.baseline.timing.median_us:.1f} µs before"]
     parts += ["" if k.launches else f"unused ({k.code_shape})"]
     return {"name": k.name, "label": " · ".join(filter(None, parts))}
 
@@ -133,10 +134,11 @@ def _trials(entry: _Entry) -> dict[str, Any]:
     parameters = list(dict.fromkeys(name for trial in k.trials for name in trial.config))
     rows = [{**views.trial_row(trial, parameters), "variant": trial.variant} for trial in k.trials]
     finals = [(entry.place(f.variant, f.config), f) for f in k.finalists]
-    passes = f"The whole step's figures include the graph passes that it keeps: {', '.join(record.passes)}."
+    kept = dict.fromkeys([*record.passes, *(change.name for change in record.changes if change.kept)])
+    changes = f"The whole step's figures include the passes and settings that it keeps: {', '.join(kept)}."
     return {
         "origin": f"{views.origin(record)}.",
-        "notes": [k.explanation, *[passes] * bool(record.passes), *record.notes],
+        "notes": [k.explanation, *[changes] * bool(kept), *record.notes],
         "columns": list(rows[0]),
         "parameters": list(rows[0])[: len(parameters)],
         "rows": [[_json(value) for value in row.values()] for row in rows],

@@ -61,7 +61,8 @@ class CompilationExplorer {
     if (moved) this.drawKernel();
     const available = [...(place < 0 ? [] : GRAPH_STAGES), ...kernel.stages];
     const name = (stage) => (stage === "source" && kernel.language === "cpp" ? "C++" : STAGE_NAMES[stage]);
-    for (const [side, usual, spare] of [["left", "python", available[0]], ["right", "source", available.at(-1)]]) {
+    const first = graph.nodes.some((node) => node[2]) ? "python" : "wrapper"; // an output_code.py has no Python
+    for (const [side, usual, spare] of [["left", first, available[0]], ["right", "source", available.at(-1)]]) {
       const stage = available.includes(view[side] ?? usual) ? (view[side] ?? usual) : spare;
       const pane = this.panes[side];
       put(pane.heading, tabs(available.map((s) => [s, name(s)]), stage, (s) => this.go({ [side]: s }, this.pick)));
@@ -69,7 +70,7 @@ class CompilationExplorer {
       const lines = stage ? await ask(ofGraph ? `graph/${place}/${stage}` : `kernel/${view.kernel}/${stage}`, true) : [];
       const fresh = lines !== pane.lines;
       if (lines.error) pane.explain(lines.error);
-      else if (stage && !lines.length) pane.explain(stage === "python" ? "No line of Python is on record\nfor the ops of this graph." : "This result does not hold this stage.");
+      else if (stage && !lines.length) pane.explain("This result does not hold this stage.");
       else pane.show(lines, ofGraph ? "python" : stage === "source" ? kernel.language : stage);
       if (fresh) pane.rows.node.scrollTo(0, 0);
       if (fresh || (moved && side !== this.clicked)) pane.rows.reveal(pane.lines.findIndex(([, , link]) => this.owns(link)));
@@ -150,9 +151,22 @@ class CompilationExplorer {
     return button([h("b", null, where + found.code), ` ${found.cause} `, h("i", null, `Try: ${found.advice}`), aside], jump, { class: "tkx-finding" });
   }
 
+  nodesAt(place) {
+    return this.graph.nodes.filter((node) => place && node[2] === place).map(([name]) => name);
+  }
+
   lightLine(place) {
-    this.pick = { line: null, nodes: this.graph.nodes.filter((node) => place && node[2] === place).map(([name]) => name) };
+    this.pick = { line: null, nodes: this.nodesAt(place) };
     this.light();
+  }
+
+  // Of the lines that a fused kernel is from, this one comes into sight.
+  revealLine(place) {
+    const nodes = new Set(this.nodesAt(place).filter((node) => this.ownNodes.has(node)));
+    for (const { rows, lines } of Object.values(this.panes)) {
+      const at = lines.findIndex(([, , link]) => Array.isArray(link) && link.some((node) => nodes.has(node)));
+      if (at >= 0) rows.reveal(at, 3);
+    }
   }
 
   owns(link) {

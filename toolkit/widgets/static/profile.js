@@ -4,11 +4,11 @@ class ProfileExplorer {
   constructor(shell) {
     this.shell = shell;
     this.code = new CompilationExplorer(shell);
-    [this.findings, this.facts] = ["findings", "launch"].map((name) => h("div", { class: `tkx-${name}` }));
+    [this.tally, this.findings, this.facts] = ["quiet", "findings", "launch"].map((name) => h("div", { class: `tkx-${name}` }));
     this.modules = this.table("modules", (module) => this.open(module, 0));
     this.launches = this.table("launches", (row) => this.open(this.module, row));
     const tables = h("div", { class: "tkx-profile-tables" }, this.modules.node, this.launches.node);
-    this.node = h("div", null, this.findings, tables, this.facts, this.code.node);
+    this.node = h("div", null, this.tally, this.findings, tables, this.facts, this.code.node);
   }
 
   table(name, onpick) {
@@ -19,7 +19,7 @@ class ProfileExplorer {
   fill(table, title, rows, chosen) {
     const cells = (name, figures, full) => [figures.map((text) => h("span", null, text)), h("span", { class: "tkx-words", title: full }, name)];
     const titles = [this.profile.unit, "floor", "lost", "launches"];
-    const width = (heading, text, gap = 1) => `${rows.reduce((most, row) => Math.max(most, text(row).length), heading.length) + gap}ch`;
+    const width = (heading, text, gap = 1.5) => `${rows.reduce((most, row) => Math.max(most, text(row).length), heading.length) + gap}ch`;
     const widths = [...titles.map((heading, at) => width(heading, (row) => row.figures[at])), width(title, (row) => row.short, 3)];
     table.node.style.setProperty("--columns", widths.join(" "));
     put(table.head, cells(title, titles));
@@ -30,7 +30,7 @@ class ProfileExplorer {
 
   open(module, row) {
     const { kernel, graph } = this.profile.modules[module].rows[row];
-    this.wantsLine = kernel < 0;
+    Object.assign(this, { opened: true, wantsLine: kernel < 0 });
     return this.code.go({ module, row, kernel, graph: graph < 0 ? undefined : graph });
   }
 
@@ -59,6 +59,8 @@ class ProfileExplorer {
     const fresh = profile !== this.profile;
     this.profile = profile;
     if (fresh) put(this.findings, profile.findings.map((found) => this.finding(found)));
+    // Their box scrolls, and may end just where a finding does.
+    put(this.tally, profile.findings.length > 2 && `${profile.findings.length} findings, largest first:`);
     const [module, at] = this.chosen();
     const { rows } = profile.modules[(this.module = module)];
     const row = rows[at];
@@ -68,6 +70,7 @@ class ProfileExplorer {
     this.code.node.hidden = row?.graph < 0 && row.kernel < 0;
     await this.code.draw(ask);
     if (this.wantsLine && row?.place) this.code.lightLine(row.place);
-    this.wantsLine = false;
+    else if ((fresh || this.opened) && row?.place) this.code.revealLine(row.place);
+    this.wantsLine = this.opened = false;
   }
 }

@@ -91,8 +91,11 @@ class TuningExplorer {
     this.table.show(trials, shown);
   }
 
-  role(at) {
-    return at === this.trials.winner ? "winner" : at === this.trials.default ? this.trials.defaultName : `trial ${at}`;
+  // A default that won is the default on the left, and the winner on the right.
+  role(at, side) {
+    const { trials } = this;
+    if (at === trials.default && (at !== trials.winner || !side)) return trials.defaultName;
+    return at === trials.winner ? "winner" : `trial ${at}`;
   }
 
   // A time from the search is set against one from the search, and one from the final round against its like.
@@ -109,15 +112,16 @@ class TuningExplorer {
       trials.parameters.filter((name) => pair.some((at) => trials.get(at, name) != null)).map((name) => column(name)),
       trials.figures.map((name) => [column(name, labels[name]), name === "median_us" && final(picked) && row("µs in the final round", pair.map(final))]),
     ];
-    const head = h("tr", null, h("th"), pair.map((at) => h("th", null, this.role(at))));
+    const head = h("tr", null, h("th"), pair.map((at, side) => h("th", null, this.role(at, side))));
     return [h("p", { class: "tkx-verdict" }, this.verdict(picked)), h("table", null, h("thead", null, head), h("tbody", null, body))];
   }
 
   verdict(picked) {
     const { trials } = this;
     const [status, reason] = ["status", "reason"].map((name) => trials.get(picked, name));
-    if (status !== "ok") return status === "compiled" ? "Compiled, and never run." : `${status}${reason && `: ${reason}`}`;
-    if (picked === trials.winner) return "This is the winner.";
+    if (status === "compiled") return `Compiled, and never run.${picked === trials.reference ? " Click another config to compare." : ""}`;
+    if (status !== "ok") return `${status}${reason && `: ${reason}`}`;
+    if (picked === trials.winner) return picked === trials.default ? "No other config beat this one." : "This is the winner.";
     if (trials.winner < 0) return "Nothing won.";
     const final = trials.finals.get(picked);
     if (final?.[2]) return "Ties with the winner in the final round.";
@@ -146,7 +150,7 @@ class TuningExplorer {
     Object.assign(this, { code, picked });
     if (fresh) this.panes[0].rows.node.scrollTop = 0;
     for (const [side, pane] of this.panes.entries()) {
-      put(pane.heading, h("b", null, this.role(pair[side])));
+      put(pane.heading, h("b", null, this.role(pair[side], side)));
       if (code.error) pane.explain(code.error);
       else pane.show(rows.map((row) => row[side]), stage === "source" ? "python" : stage, code.copies?.[side]);
       pane.light((_, at) => (!code.error && rows[at][2] ? `tkx-lit ${side ? "tkx-added" : "tkx-removed"}` : ""), fresh && stage !== "source");
