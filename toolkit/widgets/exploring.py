@@ -67,6 +67,6 @@ def _subject(result: Any, notices: list[str]) -> Explorable:
 
         return ExplorableTuning(result, result.tunings if isinstance(record, SweepRecord) else {"": result})
     raise ToolkitError(
-        f"explore takes what tk.profile, tk.inspect or tk.tune returns, or the path of its file, "
+        f"explore takes what tk.profile, tk.inspect, tk.accuracy or tk.tune returns, or the path of a file, "
         f"not a {type(result).__name__}. To open on one kernel: tk.explore(c, kernel=name)."
     )
