@@ -121,7 +121,7 @@ class TuningExplorer {
     const [status, reason] = ["status", "reason"].map((name) => trials.get(picked, name));
     if (status === "compiled") return `Compiled, and never run.${picked === trials.reference ? " Click another config to compare." : ""}`;
     if (status !== "ok") return `${status}${reason && `: ${reason}`}`;
-    if (picked === trials.winner) return picked === trials.default ? "No other config beat this one." : "This is the winner.";
+    if (picked === trials.winner) return picked === trials.default ? "The tuning keeps this config." : "This is the winner.";
     if (trials.winner < 0) return "Nothing won.";
     const final = trials.finals.get(picked);
     if (final?.[2]) return "Ties with the winner in the final round.";
