@@ -38,7 +38,7 @@ def explore(result: Any, kernel: int | str | None = None, stages: tuple[str, str
     notices = []
     if isinstance(getattr(result, "record", None), AccuracyRecord):
         notices = [
-            f"The report's culprit is {result.culprit.name}: {result.culprit.message}" if result.culprit else "",
+            f"The report's culprit: {result.culprit.message}" if result.culprit else "",
             f"{result.record.function} was compiled again to show its code, and read its variables anew. "
             "If one has changed since the report, this is another program.",
         ]
@@ -67,6 +67,6 @@ def _subject(result: Any, notices: list[str]) -> Explorable:
 
         return ExplorableTuning(result, result.tunings if isinstance(record, SweepRecord) else {"": result})
     raise ToolkitError(
-        f"explore takes what tk.profile, tk.inspect or tk.tune returns, or the path of its file, "
+        f"explore takes what tk.profile, tk.inspect, tk.accuracy or tk.tune returns, or the path of a file, "
         f"not a {type(result).__name__}. To open on one kernel: tk.explore(c, kernel=name)."
     )
