@@ -324,7 +324,7 @@ def test_the_graph_that_is_tuned_is_that_of_the_calls_after_a_cache_is_filled():
 
     def scaled(x):
         if "scale" not in cache:
-            cache["scale"] = torch.arange(64.0).cos()
+            cache["scale"] = torch.arange(64.0, device=x.device).cos()
         return x * cache["scale"]
 
     def work(tune):

@@ -1,7 +1,7 @@
 """`tk.tune` on the zoo, beside `torch.compile` in its default and reduce-overhead modes: wall time, host included.
 
-A `_lean` case asks for 0.7 of the default's peak, and `_lean_90` for 0.9. A `_max` case adds max-autotune to the rivals. Each tuning is saved
-in the cache folder, under `benchmarks`.
+A `_lean` case asks for 0.7 of the default's peak, and `_lean_90` for 0.9. A `_max` case adds max-autotune to
+the rivals. Each tuning is saved in the cache folder, under `benchmarks`.
 """
 
 import time

@@ -35,12 +35,9 @@ def budget_named(name: str) -> Pass | None:
             return 0
         graph.output_node().meta["memory_budget"] = share  # the partitioner prefers it to its config
         forward = [*takewhile(lambda node: tangents.isdisjoint(node.all_input_nodes), graph.nodes)]
-        saved = [*_residual_sums(forward)]
-        for logits in [node for node in forward if node.target in _LAYERS][-1:]:
-            logits.meta[SAVE_FIRST] = True
-            # Or the gradient of the logits would be held until this had been computed again.
-            saved += [node for node in logits.all_input_nodes[-2:-1] if node.op == "call_function" and saved]
-        for node in saved:
+        for node in [node for node in forward if node.target in _LAYERS][-1:]:  # the logits
+            node.meta[SAVE_FIRST] = True
+        for node in _residual_sums(forward):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints stay
         return 1
 
