@@ -1,6 +1,7 @@
 """The references of tensors that outlive their graph, as those saved for backward do. They wait on the host."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,10 @@ class Tracked:
     got: Any
     exact: Any
     eager: Any
+
+    def moved(self, move: Callable[[Any], Any]) -> "Tracked":
+        """With its references parked, or fetched."""
+        return Tracked(self.got, *(each if each is self.got else move(each) for each in (self.exact, self.eager)))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from toolkit._seam.tensors import dense_tensors
 from toolkit.diagnosis import graphs, judging, nodes, schedule
 from toolkit.diagnosis.carrying import Carrier, Tracked, copy_of
 from toolkit.diagnosis.judging import Objection, OwnReference, Source
-from toolkit.diagnosis.reference import Evaluator, generator_of
+from toolkit.diagnosis.parking import fetch, park
+from toolkit.diagnosis.reference import Evaluator, generator_of, is_large
 from toolkit.diagnosis.reproducer import Failure, Subgraph
 from toolkit.diagnosis.stages import Frame
 from toolkit.numerics import rounding
@@ -87,7 +88,8 @@ class ProbedRun:
     def probe(self, done: int, variables: Mapping[str, Any]) -> None:
         with torch.no_grad(), torch.autocast(self.findings.device.type, enabled=False):
             if comparison := self.due.get(done):
-                self._compare(comparison, variables)
+                for part in comparison.parts():
+                    self._compare(part, variables)
                 for node in [node for node in self.tracked if self.last_use.get(node, 0) <= done]:
                     del self.tracked[node]
                 self.inputs = {node: value for node, value in self.inputs.items() if self.last_use.get(node, 0) > done}
@@ -142,17 +144,19 @@ class ProbedRun:
         for value, got in written.items():
             node, is_read_later = value.node, self.last_use.get(value.node, 0) > comparison.steps.stop
             kept = copy_of(got) if is_read_later else got
-            self.tracked[node] = Tracked(
-                kept, *(kept if each.get(node) is None else each[node] for each in (exact, eager))
-            )
+            tracked = Tracked(kept, *(kept if each.get(node) is None else each[node] for each in (exact, eager)))
+            if is_read_later:
+                self.tracked[node] = tracked.moved(park) if is_large(node) else tracked
             if node in self.ends:
                 self.live[node] = got
                 if not self.graph.is_backward or self.graph.frame.number:  # no graph reads the first frame's gradients
-                    self.findings.carrier.keep(got, self.tracked[node], self.sources.get(node))
+                    self.findings.carrier.keep(got, tracked, self.sources.get(node))
 
     def _check(self, comparison: schedule.ComparisonPoint, written: dict[StoredValue, Tensor]) -> tuple[Any, Any]:
         """Fill in the rows, and return the values so far in float64 and in eager. Exact ones are left out."""
-        leaves = {n: self._input(n) if n.op == "placeholder" else self.tracked[n] for n in comparison.leaves}
+        leaves = {
+            n: self._input(n) if n.op == "placeholder" else self.tracked[n].moved(fetch) for n in comparison.leaves
+        }
         order, targets, rows = comparison.order, {value.node for value in written}, self.findings.rows
         own = OwnReference(self.evaluator, order, {n: each.got for n, each in leaves.items()}, targets)
         wanted, eager_inputs = own.wanted, {n: each.eager for n, each in leaves.items()}

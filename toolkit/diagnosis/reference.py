@@ -145,11 +145,11 @@ class Evaluator:
 
     def _wide_dtype(self, node: fx.Node) -> torch.dtype:
         """For a 16-bit model's logits and embedding tables, float64 would take several times the step's memory."""
-        if self.working is None or not any(map(_is_large, (node, *node.all_input_nodes))):
+        if self.working is None or not any(map(is_large, (node, *node.all_input_nodes))):
             return torch.float64
         # After a graph break, the loss may be a graph of its own, which only takes its logits in 16 bits.
         given = node.graph.find_nodes(op="placeholder")
-        if self.working.itemsize > 2 and not any(_is_large(n) and n.meta["val"].itemsize == 2 for n in given):
+        if self.working.itemsize > 2 and not any(is_large(n) and n.meta["val"].itemsize == 2 for n in given):
             return torch.float64
         self.narrower[node] = "The reference for {} is float32, to save memory."
         return torch.float32
@@ -231,7 +231,7 @@ def flat(value: Any) -> list[Any]:
     return found
 
 
-def _is_large(node: fx.Node) -> bool:
+def is_large(node: fx.Node) -> bool:
     return nodes.is_float(node) and (hint(node.meta["val"].numel()) or 0) > MOST_IN_FLOAT64
 
 

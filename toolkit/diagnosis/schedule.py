@@ -1,11 +1,12 @@
 """What can be compared after each launch of a wrapper, and from which earlier values its reference starts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
 from toolkit._seam.inductor.watching.buffers import StoredValue, WrapperStep
 from toolkit.diagnosis import nodes
+from toolkit.diagnosis.reference import is_large
 
 
 @dataclass
@@ -20,6 +21,17 @@ class ComparisonPoint:
     launches: dict[StoredValue, list[int]] = field(default_factory=dict)
     order: list[fx.Node] = field(default_factory=list)
     leaves: list[fx.Node] = field(default_factory=list)
+
+    def parts(self) -> list["ComparisonPoint"]:
+        """Each large value by itself, so that the references of two are not held at once."""
+        large = [value for value in self.stored if is_large(value.node)]
+        if len(large) < 2:
+            return [self]
+        parts = []
+        for stored in [[value for value in self.stored if value not in large], *([value] for value in large)]:
+            order, leaves = nodes.between([value.node for value in stored], set(self.leaves).__contains__)
+            parts.append(replace(self, stored=stored, order=order, leaves=leaves))
+        return parts
 
 
 def launches_something(step: WrapperStep) -> bool:
