@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from toolkit._seam.dynamo.fake_tensors import hint
 from toolkit._seam.inductor.backend import SAVE_FIRST
 from toolkit.passes.definition import Pass
 
@@ -35,8 +36,9 @@ def budget_named(name: str) -> Pass | None:
             return 0
         graph.output_node().meta["memory_budget"] = share  # the partitioner prefers it to its config
         forward = [*takewhile(lambda node: tangents.isdisjoint(node.all_input_nodes), graph.nodes)]
-        for node in [node for node in forward if node.target in _LAYERS][-1:]:  # the logits
-            node.meta[SAVE_FIRST] = True
+        sizes = {node: hint(node.meta["val"].numel()) for node in forward if node.target in _LAYERS}
+        if sizes and max(sizes, key=sizes.__getitem__) is (logits := [*sizes][-1]):
+            logits.meta[SAVE_FIRST] = True
         for node in _residual_sums(forward):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints stay
         return 1
