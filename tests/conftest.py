@@ -1,4 +1,4 @@
-"""Private caches, seeded property tests, and the `gpu` marker."""
+"""Private caches, seeded property tests, the `gpu` marker, and settings that make every compilation cheaper."""
 
 import os
 import shutil
@@ -7,6 +7,12 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.stack import with_a_large_stack
+
+# Both are read on import, here and in every process that a test starts.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # an idle thread would spin on another worker's core
+os.environ.setdefault("SYMPY_CACHE_SIZE", "20000")  # one graph's index expressions overflow the default of 1000
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -26,6 +32,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(root, ignore_errors=True))
     for name in ("TORCHINDUCTOR", "TRITON", "TOOLKIT"):
         os.environ[f"{name}_CACHE_DIR"] = os.path.join(root, name.lower())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    return with_a_large_stack(item.config.pluginmanager.get_plugin("runner").pytest_runtest_protocol, item, nextitem)
 
 
 def pytest_runtest_setup(item):
