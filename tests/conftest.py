@@ -1,5 +1,6 @@
 """Private caches, seeded property tests, the `gpu` marker, and settings that make every compilation cheaper."""
 
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ from tests.stack import with_a_large_stack
 # Both are read on import, here and in every process that a test starts.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # an idle thread would spin on another worker's core
 os.environ.setdefault("SYMPY_CACHE_SIZE", "20000")  # one graph's index expressions overflow the default of 1000
+gc.set_threshold(20_000)  # at the default of 700, a graph is walked many times while it is built
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -15,13 +15,14 @@ import nbval.plugin
 import pytest
 from ipykernel.kernelapp import IPKernelApp
 
+from tests.stack import with_a_large_stack
 from toolkit._seam.inductor import setup
 
 
 def _kernel(pipe, folder):
     os.setsid()  # so that its workers can be ended with it
     os.chdir(folder)
-    IPKernelApp.launch_instance(["-f", pipe.read_text().strip(), "--log-level=ERROR"])
+    with_a_large_stack(IPKernelApp.launch_instance, ["-f", pipe.read_text().strip(), "--log-level=ERROR"])
 
 
 def _nbval(arguments, scratch):

@@ -30,6 +30,7 @@ def wheel(tmp_path_factory):
     run = subprocess.run([sys.executable, "-c", build], cwd=copy, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     with zipfile.ZipFile(next((copy / "dist").glob("*.whl"))) as built:
+        built.extractall(copy / "dist" / "unpacked")  # once, so that the environments share its bytecode
         yield built
 
 
@@ -43,7 +44,8 @@ def outcomes(wheel, folder, *abilities, without=(), startup="", **variables):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not entry.name.startswith(("toolkit", "__editable__", *without)):
             (packages / entry.name).symlink_to(entry)
-    wheel.extractall(packages)
+    for entry in Path(wheel.filename).with_name("unpacked").iterdir():
+        (packages / entry.name).symlink_to(entry)
     (folder / "job.py").write_text(startup + (ROOT / "tests" / "installed_job.py").read_text())
     command = [folder / "env/bin/python", "-I", "job.py", ROOT / "tests/samples", *abilities]
     run = subprocess.run(command, cwd=folder, env={**os.environ, **variables}, capture_output=True, text=True)

@@ -1,6 +1,7 @@
 """Imports run one way, and only the seam names private parts of torch or Triton."""
 
 import ast
+import functools
 import graphlib
 import subprocess
 import sys
@@ -35,7 +36,12 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 TRITON_PUBLIC = {"jit", "autotune", "heuristics", "Config", "language", "cdiv", "next_power_of_2", "__version__"}
 
 
+@functools.cache
 def dotted_names(source):
+    return frozenset(_dotted_names(source))
+
+
+def _dotted_names(source):
     """Every imported name, and every attribute chain with its first name resolved through the imports."""
     tree, aliases = ast.parse(source), {}
     for node in ast.walk(tree):
@@ -67,7 +73,7 @@ def is_internal(name):
 
 
 def violations(part, source):
-    for name in sorted(set(dotted_names(source))):
+    for name in sorted(dotted_names(source)):
         root, other, *_ = [*name.split("."), "", ""]
         if is_internal(name) and part != "_seam":
             yield f"{name} belongs in the seam"

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import toolkit as tk
 from tests.lowering.harness import randn, refusal
+from tests.two_ranks import join, on_two_ranks
+from toolkit.compiler.places import hide_the_gpu
 
 
 def formula(x, bias, scale: float = 2.0):
@@ -32,8 +34,10 @@ def compare(op, mesh, shapes, placements):
     return got[0].placements
 
 
-def on_each_rank(rank, path):
-    dist.init_process_group("gloo", rank=rank, world_size=2, store=dist.FileStore(path, 2))
+def on_each_rank(rank, folder):
+    hide_the_gpu()
+    torch._inductor.config.compile_threads = 1  # a fork lacks the threads that an earlier test started
+    join(folder, rank)
     mesh, op = init_device_mesh("cpu", (2,)), tk.pointwise(formula)
     for shapes in [((5, 4), (5, 4)), ((5, 4), (4,)), ((3, 1), (1, 4)), ((1, 4), (4,))]:
         choices = [[Replicate(), Partial(), *map(Shard, range(len(shape)))] for shape in shapes]
@@ -61,6 +65,5 @@ def on_each_rank(rank, path):
 
 
 @pytest.mark.contract
-def test_every_placement_gives_the_values_and_gradients_of_whole_tensors(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(on_each_rank, (str(tmp_path / "store"),), nprocs=2)
+def test_every_placement_gives_the_values_and_gradients_of_whole_tensors(tmp_path):
+    on_two_ranks(lambda rank: on_each_rank(rank, tmp_path))

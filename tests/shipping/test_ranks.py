@@ -1,7 +1,6 @@
 """Two ranks on gloo: they train under an installed tuning as one process does, and they tune as one."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -14,9 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 import toolkit as tk
 from tests.autotune.emulated import EmulatedGpu, with_emulated_gpu
 from tests.shipping.support import Planned, transpose_first
+from tests.two_ranks import join, on_two_ranks
 from toolkit import clock, ranks
-from toolkit._seam.inductor import setup
-from toolkit.processes import isolated_map
 
 torch.manual_seed(0)
 BATCHES = torch.randn(2, 4, 4)
@@ -31,20 +29,6 @@ class Layer(nn.Module):
 
     def forward(self, x):
         return torch.mm(self.weight.t() if self.is_changed else self.weight, x)
-
-
-def join(folder, rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-
-
-def on_two_ranks(work):
-    setup.warm_up()
-    results = isolated_map(work, [0, 1], workers=2, timeout_s=400)
-    for result in results:
-        if isinstance(result, Exception):
-            raise AssertionError(getattr(result, "details", "")) from result
-    return results
 
 
 def train(model, batches):
