@@ -1,9 +1,10 @@
-"""nbval and its kernel as forks of one clean process, which has imported them, torch and Inductor, and run nothing.
+"""nbval and its kernel as forks of one clean process, which has imported them, pandas and Inductor, and run nothing.
 
 Those imports take longer than most notebooks take after them.
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import subprocess
 import sys
 
 import nbval.plugin
+import pandas  # noqa: F401
 import pytest
 from ipykernel.kernelapp import IPKernelApp
 
@@ -20,12 +22,14 @@ from toolkit._seam.inductor import setup
 
 
 def _kernel(pipe, folder):
+    gc.freeze()
     os.setsid()  # so that its workers can be ended with it
     os.chdir(folder)
     with_a_large_stack(IPKernelApp.launch_instance, ["-f", pipe.read_text().strip(), "--log-level=ERROR"])
 
 
 def _nbval(arguments, scratch):
+    gc.freeze()  # a collection would walk, and so copy, all that was imported, and pytest ends with several
     os.environ.update(JUPYTER_PATH=str(scratch), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     os.dup2(os.open(scratch / "stdout", os.O_WRONLY | os.O_CREAT), 1)
     sys.exit(pytest.main([*arguments, "--nbval-kernel-name", "forked"], plugins=[nbval.plugin]))
