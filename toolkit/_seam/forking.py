@@ -18,8 +18,7 @@ _BAD_FORK_FLAG = "_ZN5torch8autograd12_GLOBAL__N_1L20in_bad_autograd_forkE"
 
 def no_compilation_under_way() -> contextlib.AbstractContextManager[Any]:
     """Waits for other threads to finish compiling. A fork would find Dynamo's lock held by a thread that it lacks."""
-    if torch.cuda.device_count():
-        _bad_fork_flag_address()  # looked up once, rather than in every child
+    _bad_fork_flag_address()  # looked up once, rather than in every child
     convert_frame = sys.modules.get("torch._dynamo.convert_frame")
     return convert_frame.compile_lock if convert_frame else contextlib.nullcontext()
 

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
+from torch._dynamo import guards, trace_rules
 from torch._inductor import codecache, compile_fx, config, pattern_matcher, utils
 from torch._inductor.fx_passes import fuse_attention, joint_graph
 
@@ -18,7 +18,10 @@ from toolkit.paths import cache_dir
 _IMPORTED_LATE = (
     *(f"torch._inductor.codegen.{name}" for name in ("triton", "cuda_combined_scheduling", "cpp", "wrapper_fxir")),
     *(f"torch._inductor.codegen.{name}" for name in ("cpp_wrapper_gpu", "halide", "pallas", "mps")),
-    "torch._inductor.scheduler",
+    *(f"torch._inductor.codegen.{name}" for name in ("cpp_wrapper_mps", "memory_planning", "segmented_tree")),
+    *(f"torch._inductor.{name}" for name in ("scheduler", "tiling_utils", "bounds", "compiler_bisector")),
+    *(f"torch._inductor.fx_passes.serialized_patterns.{name}_pattern" for name in ("mm", "bmm", "addmm")),
+    "torch._dynamo.repro.after_dynamo",
     "torch.export._trace",
     "sympy.tensor.tensor",
 )
@@ -31,6 +34,7 @@ def warm_up() -> None:
         with contextlib.suppress(ImportError):  # only a saving, so a module that has moved does no harm
             importlib.import_module(name)
     trace_rules.get_torch_obj_rule_map()
+    torch.compiler.list_backends()  # the first call reads the entry points of every installed package
     codecache.torch_key()
     cache.warm_up()
 
@@ -39,6 +43,8 @@ def compile_in_child(patches: Patches) -> None:
     """In a child: compile on its one thread, and without the user's caches."""
     use_private_caches(patches, "inductor")
     config.compile_threads = 1
+    # Dynamo flushes the processor's caches to time the guards of each frame, for a log alone.
+    vars(guards).update(profile_guard_manager=lambda *args: 0.0)
     _defer_attention_patterns(patches)
 
 
