@@ -11,7 +11,7 @@ import toolkit as tk
 from tests.accuracy.support import assert_clean
 from tests.codegen import handwritten
 from toolkit._seam.inductor.watching import buffers
-from toolkit.diagnosis import reference
+from toolkit.diagnosis import launches, parking, reference
 
 
 def relative(got, exact):
@@ -88,6 +88,8 @@ def convolutional():
 
 def test_convolutions_with_running_statistics_and_large_tensors(monkeypatch):
     monkeypatch.setattr(reference, "MOST_IN_FLOAT64", 700)
+    monkeypatch.setattr(launches, "_LONG_WAIT", 2)
+    monkeypatch.setattr(launches, "park", lambda t: parking.Parked(t) if torch.is_tensor(t) else t)  # as on a GPU
     model, x = convolutional()
     before = copy.deepcopy(model.state_dict())
     report = tk.accuracy(model, x, backward=True)

@@ -1,6 +1,7 @@
 """The search over passes and settings with no GPU: real compilations for the CPU, and decisions on plain data."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -267,6 +268,18 @@ def test_no_more_passes_that_cost_time_are_added_than_the_limit_needs():
     table = Table({"dear": (9, -1), "cheap": (2, -1)}, compilations=0)
     found, _ = search(table, {"dear": -9, "cheap": -2}, 7, savers=["dear", "cheap"])
     assert found.kept[0] == "cheap" and not any("dear" in changes for changes in table.compiled)
+
+
+def test_a_superseded_pass_does_not_take_its_places_back_for_a_limit():
+    class SamePlaces(Table):
+        def measure(self, changes, rival):
+            later = [name for name in changes if name in ("blocks", "masks")][1:]
+            step = super().measure(tuple(name for name in changes if name not in later), rival)
+            return replace(step, trial=replace(step.trial, changes=changes), matches=dict.fromkeys(later, 0))
+
+    table = SamePlaces({"blocks": (-20, -1), "masks": (-8, -1)}, compilations=0)
+    found, statuses = search(table, {"blocks": 20, "masks": 8}, 8.5, savers=["blocks", "masks"])
+    assert found.kept[0] == "blocks" and statuses["masks"] == "superseded"
 
 
 def test_passes_whose_gains_overlap_say_so():

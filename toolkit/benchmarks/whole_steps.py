@@ -19,7 +19,7 @@ from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.session import TuningSession
 from toolkit.benchmarks import loss_curve
 from toolkit.benchmarks.turns import Turns
-from toolkit.benchmarks.zoo import ZOO, TextModel
+from toolkit.benchmarks.zoo import OTHERS, ZOO, TextModel
 from toolkit.patching import Patches
 from toolkit.paths import cache_dir
 from toolkit.records.benchmark import Figures
@@ -101,7 +101,7 @@ def compare(
 
 
 _TEXT = [name for name, spec in ZOO.items() if isinstance(spec, TextModel) and not spec.decode]
-CASES = {name: partial(compare, name, make) for name, make in ZOO.items()}
+CASES = {name: partial(compare, name, make) for name, make in (ZOO | OTHERS).items()}
 CASES["gpt2"] = partial(CASES["gpt2"], trains=True)
 CASES |= {
     name + suffix: partial(compare, name + suffix, ZOO[name], lean=share)

@@ -131,3 +131,12 @@ ZOO: dict[str, Callable[..., ZooStep]] = {
     "llama_decode": TextModel("llama", "CausalLM", 1, 2048, 16, decode=True, config=_LLAMA_1B),
     "mobilenet_infer": ImageModel("mobilenetv3_large_100", 256, train=False),
 }
+_QWEN3 = {**_LLAMA_1B, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "vocab_size": 151936}
+# No pass was written for these.
+OTHERS: dict[str, Callable[..., ZooStep]] = {
+    "distilbert": TextModel("distilbert", "MaskedLM", 32, 512, 6, autocast=True),
+    "qwen3": TextModel("qwen3", "CausalLM", 4, 2048, 6, config=_QWEN3),
+    "opt": TextModel("opt", "CausalLM", 16, 1024, 6, autocast=True, padded=True),
+    "bloom": TextModel("bloom", "CausalLM", 4, 1024, 4, config={"hidden_size": 1024, "n_head": 16}),
+    "levit": ImageModel("levit_128s", 256, train=False),
+}

@@ -21,6 +21,9 @@ from toolkit.numerics import rounding
 from toolkit.numerics.rounding import Distance
 from toolkit.records.accuracy import CheckedCall, Culprit
 
+# Inductor may leave every weight's gradient to the end. References that wait for so many steps do so on the host.
+_LONG_WAIT = 30
+
 
 @dataclass
 class LoweredGraph:
@@ -76,7 +79,8 @@ class ProbedRun:
         self.step = -1
         comparisons = schedule.comparisons_of(graph.steps)
         self.due = {comparison.steps.stop: comparison for comparison in comparisons}
-        self.last_use = {leaf: comparison.steps.stop for comparison in comparisons for leaf in comparison.leaves}
+        self.reads = schedule.reads_of(comparisons)
+        self.last_use = {leaf: steps[-1] for leaf, steps in self.reads.items()}
         self.results, self.mutations = nodes.results_of(graph.functional), nodes.mutations_of(graph.functional)
         self.ends = {nodes.base_of(node) for node in self.results if isinstance(node, fx.Node)}
         shown = graph.functional.output_node().meta.get("user_visible_output_idxs", ())
@@ -92,6 +96,9 @@ class ProbedRun:
                     self._compare(part, variables)
                 for node in [node for node in self.tracked if self.last_use.get(node, 0) <= done]:
                     del self.tracked[node]
+                for node in self.tracked.keys() & {*comparison.leaves, *(value.node for value in comparison.stored)}:
+                    if next(at for at in self.reads[node] if at > done) > done + _LONG_WAIT:
+                        self.tracked[node] = self.tracked[node].moved(park)
                 self.inputs = {node: value for node, value in self.inputs.items() if self.last_use.get(node, 0) > done}
             if done < len(self.graph.steps):
                 self._before(done)
@@ -154,9 +161,8 @@ class ProbedRun:
 
     def _check(self, comparison: schedule.ComparisonPoint, written: dict[StoredValue, Tensor]) -> tuple[Any, Any]:
         """Fill in the rows, and return the values so far in float64 and in eager. Exact ones are left out."""
-        leaves = {
-            n: self._input(n) if n.op == "placeholder" else self.tracked[n].moved(fetch) for n in comparison.leaves
-        }
+        kept = {n: self._input(n) if n.op == "placeholder" else self.tracked[n] for n in comparison.leaves}
+        leaves = {n: each.moved(fetch) for n, each in kept.items()}
         order, targets, rows = comparison.order, {value.node for value in written}, self.findings.rows
         own = OwnReference(self.evaluator, order, {n: each.got for n, each in leaves.items()}, targets)
         wanted, eager_inputs = own.wanted, {n: each.eager for n, each in leaves.items()}

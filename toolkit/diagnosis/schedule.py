@@ -34,6 +34,15 @@ class ComparisonPoint:
         return parts
 
 
+def reads_of(comparisons: list[ComparisonPoint]) -> dict[fx.Node, list[int]]:
+    """For each leaf, the steps before which it is read, in order."""
+    reads: dict[fx.Node, list[int]] = {}
+    for comparison in comparisons:
+        for leaf in comparison.leaves:
+            reads.setdefault(leaf, []).append(comparison.steps.stop)
+    return reads
+
+
 def launches_something(step: WrapperStep) -> bool:
     return bool(step.kernels or step.call)
 

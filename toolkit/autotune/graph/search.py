@@ -59,6 +59,7 @@ class GraphSearch:
     ) -> None:
         self._steps, self._limit, self._host_counts = steps, limit_bytes, host_counts
         self._failures: dict[Changes, StepFailure] = {} if default else {(): StepFailure("too large", "")}
+        self._lost: set[str] = set()  # their reasons say why they were once left out
         self.rows = {row.name: row for row in rows}
         self.measured, self.best = [default] if default else [], default
 
@@ -82,7 +83,7 @@ class GraphSearch:
         rows = [replace(row, kept=row.name in kept) for row in self.rows.values()]
         for place, row in enumerate(rows):
             if row.kept and row.status != "faster":
-                rows[place] = replace(row, status="saves memory")
+                rows[place] = replace(row, status="saves memory", reason=row.reason * (row.name not in self._lost))
             elif not row.kept and self.best and row.name in self.best.trial.changes:
                 rows[place] = replace(row, status="superseded", reason="another pass has taken its places")
             elif row.name in winners:
@@ -179,6 +180,7 @@ class GraphSearch:
         return is_faster(self._time(new), self._time(old)) or bool(new.gpu and old.gpu and is_faster(new.gpu, old.gpu))
 
     def _update(self, name: str, **fields: Any) -> None:
+        self._lost |= {name} if {"status", "reason"} <= fields.keys() else set()
         self.rows[name] = replace(self.rows.get(name) or ChangeTrial(name, "setting", "not tried"), **fields)
 
     def _fit(self, winners: Changes) -> None:
@@ -208,9 +210,12 @@ class GraphSearch:
         self.best = min(fitting, key=lambda step: self._time(step.trial).median_us)
 
     def _enough(self, savers: Sequence[ChangeTrial], start: Measured) -> Changes:
-        """Those that cost no time, and as many others as leave the rest of the cut to a mild activation budget."""
+        """Those that cost no time, and as many others as leave the rest of the cut to a mild activation budget.
+
+        One that was superseded would take its places back from a pass that gains more.
+        """
         chosen, over = [], start.trial.peak_bytes - self._limit - _CHEAP_SHARE * start.activation_bytes
-        for row in savers:
+        for row in (row for row in savers if row.status != "superseded"):
             if over > 0 or (row.gain_us or 0) > -_WORTH * self._step_us():
                 chosen.append(row.name)
                 over -= row.saved_bytes
