@@ -109,7 +109,7 @@ def free_host_bytes() -> int:
 def fingerprint(raw: torch.Tensor) -> torch.Tensor:
     """Of a storage's bytes, where they lie: sums of its words under random weights, which a change moves.
 
-    The odds that it does not are below 1e-9. Comparing with a copy on the host takes a hundred times as long.
+    The odds that it does not are below 1e-9. It spares a comparison with a copy on the host.
     """
     words, rest = raw[: len(raw) // 4 * 4].view(torch.int32), raw[len(raw) // 4 * 4 :]
     weights = torch.empty(min(len(words), _PIECE_ELEMENTS), dtype=torch.int64, device=raw.device)

@@ -332,6 +332,22 @@ def test_the_memory_budget_does_not_go_on_computing_the_logits_again():
     assert (64, 48) in shapes and shapes.count((64, 16)) < 4
 
 
+def test_the_memory_budget_keeps_the_sums_of_skip_connections():
+    def loss(x, up, down):
+        for _ in range(4):
+            x = x + (x @ up).sin() @ down
+        return x.square().sum()
+
+    torch.manual_seed(0)
+    args = [(torch.randn(shape) / 8).requires_grad_() for shape in ((64, 8), (8, 32), (32, 8))]
+    shapes, exact = [], [each.detach().double().requires_grad_() for each in args]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
+        ours = passes.apply(loss, ["activation_memory_budget=0.05"])(*args)
+    assert shapes.count((64, 8)) >= 4 and (64, 32) not in shapes
+    gradients = torch.autograd.grad(ours, args), torch.autograd.grad(loss(*exact), exact)
+    torch.testing.assert_close(*gradients, check_dtype=False, atol=1e-5, rtol=1e-4)
+
+
 def test_the_graph_that_is_tuned_is_that_of_the_calls_after_a_cache_is_filled():
     cache = {}
 

@@ -53,5 +53,5 @@ def _residual_sums(forward: Sequence[Node]) -> Iterator[Node]:
         sources = [depths[source] for source in node.all_input_nodes]
         depths[node] = max(sources, default=0) + (node.target in _LAYERS)
         is_skip = node.target is aten.add.Tensor and len(set(sources)) == 2 and min(sources) > 0
-        if is_skip and len({str(source.meta["val"].shape) for source in node.all_input_nodes}) == 1:
+        if is_skip and len({str(getattr(each.meta["val"], "shape", None)) for each in node.all_input_nodes}) == 1:
             yield node
