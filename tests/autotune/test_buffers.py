@@ -113,9 +113,10 @@ def test_the_distance_from_float64_is_that_of_the_outputs():
     buffers = buffers_for(x=x, out=torch.empty_like(x))
     launch = lambda x, out: out.copy_(x.exp())
     buffers.learn(lambda: launch(*buffers.args), reads=[0], writes=[1])
-    exact = x.double().exp()
+    exact = x.double().exp().float().double()  # the twin stores a 16-bit output as float32
     error = float((x.exp() - exact).norm() / exact.norm())
-    assert Float64Reference(buffers, launch).inductor_errors == {torch.bfloat16: pytest.approx(error, rel=1e-4)}
+    twin = lambda x, out: launch(x.double(), out)
+    assert Float64Reference(buffers, twin).inductor_errors == {torch.bfloat16: pytest.approx(error)}
 
 
 @pytest.mark.parametrize("in_place", [False, True])
