@@ -80,7 +80,6 @@ class ProbedRun:
         comparisons = schedule.comparisons_of(graph.steps)
         self.due = {comparison.steps.stop: comparison for comparison in comparisons}
         self.reads = schedule.reads_of(comparisons)
-        self.last_use = {leaf: steps[-1] for leaf, steps in self.reads.items()}
         self.results, self.mutations = nodes.results_of(graph.functional), nodes.mutations_of(graph.functional)
         self.ends = {nodes.base_of(node) for node in self.results if isinstance(node, fx.Node)}
         shown = graph.functional.output_node().meta.get("user_visible_output_idxs", ())
@@ -94,14 +93,18 @@ class ProbedRun:
             if comparison := self.due.get(done):
                 for part in comparison.parts():
                     self._compare(part, variables)
-                for node in [node for node in self.tracked if self.last_use.get(node, 0) <= done]:
+                for node in [node for node in self.tracked if not self._next_read(node, done)]:
                     del self.tracked[node]
                 for node in self.tracked.keys() & {*comparison.leaves, *(value.node for value in comparison.stored)}:
-                    if next(at for at in self.reads[node] if at > done) > done + _LONG_WAIT:
+                    if self._next_read(node, done) > done + _LONG_WAIT:
                         self.tracked[node] = self.tracked[node].moved(park)
-                self.inputs = {node: value for node, value in self.inputs.items() if self.last_use.get(node, 0) > done}
+                self.inputs = {node: value for node, value in self.inputs.items() if self._next_read(node, done)}
             if done < len(self.graph.steps):
                 self._before(done)
+
+    def _next_read(self, node: fx.Node, done: int) -> int:
+        """The step before which a later comparison reads it, or 0 if none does."""
+        return next((at for at in self.reads.get(node, ()) if at > done), 0)
 
     def _before(self, at: int) -> None:
         step, self.step = self.graph.steps[at], at
@@ -149,7 +152,7 @@ class ProbedRun:
             for value in written:
                 self._update(self.writers[value.node], status="unchecked", note=failed(error))
         for value, got in written.items():
-            node, is_read_later = value.node, self.last_use.get(value.node, 0) > comparison.steps.stop
+            node, is_read_later = value.node, self._next_read(value.node, comparison.steps.stop) > 0
             kept = copy_of(got) if is_read_later else got
             tracked = Tracked(kept, *(kept if each.get(node) is None else each[node] for each in (exact, eager)))
             if is_read_later:

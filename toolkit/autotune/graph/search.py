@@ -36,6 +36,9 @@ class StepFailure(NamedTuple):
     reason: str
 
 
+_SUPERSEDED = StepFailure("superseded", "another pass has taken its places")
+
+
 class Steps(Protocol):
     def measure(self, changes: Changes, rival: Changes | None) -> Measured | StepFailure:
         """Compile the step with these changes, check it, and time it in turns with one that was measured before."""
@@ -85,7 +88,7 @@ class GraphSearch:
             if row.kept and row.status != "faster":
                 rows[place] = replace(row, status="saves memory", reason=row.reason * (row.name not in self._lost))
             elif not row.kept and self.best and row.name in self.best.trial.changes:
-                rows[place] = replace(row, status="superseded", reason="another pass has taken its places")
+                rows[place] = replace(row, status=_SUPERSEDED.status, reason=_SUPERSEDED.reason)
             elif row.name in winners:
                 rows[place] = replace(row, reason="the step failed or lost with all winners, and the budget is spent")
             elif row.status == "not tried" and row.gain_us is not None:
@@ -140,14 +143,14 @@ class GraphSearch:
         if isinstance(step, StepFailure):
             self._failures[changes] = step
             if len(new) == 1:
-                self._update(new[0], status=step.status, reason=step.reason)
+                self._leave_out(new[0], step)
             return step
         self.measured.append(step)
         wins = self._wins(step)
         is_too_large = not self._fits(step) and (self._fits(self.best) or not wins)
         for name in new:
             if step.matches.get(name) == 0:
-                self._update(name, status="superseded", reason="another pass has taken its places")
+                self._leave_out(name, _SUPERSEDED)
                 continue
             status = "too large" if is_too_large else "faster" if wins else "no gain"
             self._update(name, status=status, step_us=step.trial.step.median_us, peak_bytes=step.trial.peak_bytes)
@@ -180,8 +183,11 @@ class GraphSearch:
         return is_faster(self._time(new), self._time(old)) or bool(new.gpu and old.gpu and is_faster(new.gpu, old.gpu))
 
     def _update(self, name: str, **fields: Any) -> None:
-        self._lost |= {name} if {"status", "reason"} <= fields.keys() else set()
         self.rows[name] = replace(self.rows.get(name) or ChangeTrial(name, "setting", "not tried"), **fields)
+
+    def _leave_out(self, name: str, why: StepFailure) -> None:
+        self._lost.add(name)
+        self._update(name, status=why.status, reason=why.reason)
 
     def _fit(self, winners: Changes) -> None:
         """With and without the passes that save memory: the likelier winner first, and the other if there is time."""

@@ -288,16 +288,16 @@ class StepTuner:
         row = replace(
             row, gain_us=record.tuned.median_us - graphed.median_us, step_us=graphed.median_us, peak_bytes=peak
         )
-        # A step that waits for the host varies so much that even a large gain would count as a tie. One whose host
-        # only just keeps up would wait for a busier one.
-        is_close = graphed.ties(record.tuned) and builder.host_us(winner.caller(record)) > 0.7 * graphed.median_us
-        if peak > self._limit or not (graphed.median_us < record.tuned.median_us or is_close):
-            return replace(
-                record, changes=(*record.changes, replace(row, status="too large") if peak > self._limit else row)
-            )
-        if graphed.median_us >= record.tuned.median_us:
+        if peak > self._limit:
+            return replace(record, changes=(*record.changes, replace(row, status="too large")))
+        # A step that waits for the host varies so much that even a large gain would count as a tie.
+        if graphed.median_us < record.tuned.median_us:
+            row = replace(row, status="faster")
+        elif graphed.ties(record.tuned) and builder.host_us(winner.caller(record)) > 0.7 * graphed.median_us:
             row = replace(row, reason="it ties, and is kept because the host only just keeps up without it")
-        changes = (replace(row, status="no gain" if row.reason else "faster", kept=True), *record.changes)
+        else:
+            return replace(record, changes=(*record.changes, row))
+        changes = (replace(row, kept=True), *record.changes)
         return replace(
             record, options=record.options | {_GRAPHS: True}, changes=changes, tuned=graphed, peak_bytes=peak
         )
