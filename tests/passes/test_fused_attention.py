@@ -55,6 +55,10 @@ FUSED = {
     "einsum": lambda q, k, v, b, m: torch.einsum(
         "bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v
     ),
+    "baddbmm": lambda q, k, v, b, m: b[:, :1].baddbmm(q[0], k[0].mT, beta=0.5, alpha=0.3).softmax(-1) @ v[0],
+    "baddbmm, unread": lambda q, k, v, b, m: (
+        torch.baddbmm(b.detach() * math.nan, q[0], k[0].mT, beta=0).softmax(-1) @ v[0]
+    ),
     "viewed": lambda q, k, v, b, m: ((q @ k.mT).softmax(-1) @ v).view(-1),
     "in place": in_place,
     "windows": windows,
@@ -114,6 +118,8 @@ LEFT = {
     "weights scaled": lambda q, k, v, b, m: ((q @ k.mT).softmax(-1) * b) @ v,
     "learned scale": lambda q, k, v, b, m: (q @ k.mT * b[0, 0, 0]).softmax(-1) @ v,
     "alpha": lambda q, k, v, b, m: torch.add(b, q @ k.mT, alpha=2).softmax(-1) @ v,
+    "baddbmm, negative": lambda q, k, v, b, m: b.baddbmm(q[0], k[0].mT, beta=-1).softmax(-1) @ v[0],
+    "baddbmm, last": lambda q, k, v, b, m: q[0].baddbmm((q[0] @ k[0].mT).softmax(-1), v[0]),
     "narrow softmax": lambda q, k, v, b, m: (q @ k.mT).float().softmax(-1).double() @ v,
     "scores broadcast": lambda q, k, v, b, m: (q[:, :1] @ k[:, :1].mT + b).softmax(-1) @ v,
     "cap on the CPU": lambda q, k, v, b, m: (q @ k.mT).tanh().softmax(-1) @ v,

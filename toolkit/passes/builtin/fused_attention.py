@@ -34,11 +34,12 @@ class BiasStep(NamedTuple):
 
 
 class _Product(NamedTuple):
-    """`left @ right`, or `left @ right.mT`."""
+    """`left @ right`, or `left @ right.mT`. `steps` are what the same call then does to it."""
 
     left: Node
     right: Node
     is_transposed: bool = False
+    steps: Sequence[ScalingStep | BiasStep] = ()
 
 
 @graph_pass(stage="pre_grad")
@@ -55,7 +56,7 @@ def fused_attention(graph: Graph) -> int:
 def written_attention(root: Node) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments of `attention`, if `root` is the second matmul of one."""
     last = _product(root)
-    if last is None or last.is_transposed or (found := _back_to_softmax(last.left)) is None:
+    if last is None or last.is_transposed or last.steps or (found := _back_to_softmax(last.left)) is None:
         return None
     parts, softmax_input, dropout = found
     if (before := _back_to_product(softmax_input)) is None:
@@ -83,6 +84,8 @@ def _product(node: Node) -> _Product | None:
     """A batched product of two float tensors with three or four axes, neither of them broadcast."""
     if call := arguments(node, "matmul", "bmm"):
         found = _Product(call.input, call.other if hasattr(call, "other") else call.mat2)
+    elif (call := arguments(node, "baddbmm")) and (steps := _baddbmm_steps(node, call)):
+        found = _Product(call.batch1, call.batch2, steps=steps)
     elif node.target is torch.einsum and len(node.args) == 3 and arguments(node, "einsum"):
         equation, left, right = node.args
         letters = re.fullmatch(r"(\w\w?|\.\.\.)(\w)(\w),\1(?:\3(\w)|(\w)\3)->\1\2(\w)", str(equation).replace(" ", ""))
@@ -96,6 +99,16 @@ def _product(node: Node) -> _Product | None:
     a, b = value(found.left), value(found.right)
     fits = a.ndim == b.ndim and a.ndim in (3, 4) and a.is_floating_point() and is_same_shape(a.shape[:-2], b.shape[:-2])
     return found if fits and is_same_shape([a.size(-1)], [b.size(-1 if found.is_transposed else -2)]) else None
+
+
+def _baddbmm_steps(node: Node, call: Any) -> list[ScalingStep | BiasStep]:
+    """With a `beta` of zero the input is not read, and may hold anything."""
+    alpha, beta = number(call.alpha), number(call.beta)
+    if alpha is None or beta is None or not (0 < alpha < math.inf and 0 <= beta < math.inf):
+        return []
+    if not beta:
+        return [ScalingStep(node, alpha)]
+    return [ScalingStep(node, alpha / beta), BiasStep("add", call.input), ScalingStep(node, beta)]
 
 
 def _back_to_softmax(node: Node) -> tuple[list[Node], Node, float] | None:
@@ -132,8 +145,8 @@ def _view_of_batches(node: Node) -> tuple[Node, Any] | None:
 
 def _back_to_product(node: Node, depth: int = 0) -> tuple[list[Node], list[ScalingStep | BiasStep]] | None:
     """From the scores: the nodes back to a product, and the steps after that product in the order that they run in."""
-    if _product(node):
-        return [node], []
+    if product := _product(node):
+        return [node], [*product.steps]
     for source, step in _steps_into(node) if depth < _MAX_STEPS else ():
         if is_used_once(source) and (found := _back_to_product(source, depth + 1)):
             return [node, *found[0]], [*found[1], step]
