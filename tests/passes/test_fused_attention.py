@@ -24,6 +24,10 @@ def causal(q, k):
     return torch.ones(q.size(-2), k.size(-2), dtype=torch.bool, device=q.device).tril()
 
 
+def made(scores):
+    return torch.nn.Softmax(-1)(scores)
+
+
 def in_place(q, k, v, bias, seen):
     scores = torch.matmul(q, k.transpose(2, 3))
     scores += bias
@@ -42,7 +46,17 @@ def heads_among_batches(q, k, v, bias, seen, axes=(-1,)):
     return torch.bmm(weights.view(-1, *weights.shape[-2:]), v.flatten(0, 1))
 
 
+def bias_summed_in_place(q, k, v, bias, seen):
+    scores, total = q @ k.mT, bias * 2
+    total += bias.tanh()
+    return (scores + total).softmax(-1) @ v
+
+
 FUSED = {
+    "bias summed in place": bias_summed_in_place,
+    "zero added": lambda q, k, v, b, m: (q @ k.mT + 0).softmax(-1) @ v,
+    "module made on the way": lambda q, k, v, b, m: made(q @ k.mT + b) @ v,
+    "filled from a tensor": lambda q, k, v, b, m: torch.where(m, q @ k.mT, torch.tensor(LOWEST)).softmax(-1) @ v,
     "heads among batches": heads_among_batches,
     "five axes": lambda *args: heads_among_batches(*args, axes=(2, -1)),
     "plain": lambda q, k, v, b, m: (q @ k.mT / math.sqrt(q.size(-1))).softmax(-1) @ v,
@@ -115,6 +129,7 @@ def weights_without_gradient(q, k, v, bias, seen):
 LEFT = {
     "other axis": lambda q, k, v, b, m: (q @ k.mT).softmax(-2) @ v,
     "mild fill": lambda q, k, v, b, m: (q @ k.mT).masked_fill(m, -2.0).softmax(-1) @ v,
+    "filled from data": lambda q, k, v, b, m: torch.where(m, q @ k.mT, b.sum() - 1e9).softmax(-1) @ v,
     "weights scaled": lambda q, k, v, b, m: ((q @ k.mT).softmax(-1) * b) @ v,
     "learned scale": lambda q, k, v, b, m: (q @ k.mT * b[0, 0, 0]).softmax(-1) @ v,
     "alpha": lambda q, k, v, b, m: torch.add(b, q @ k.mT, alpha=2).softmax(-1) @ v,

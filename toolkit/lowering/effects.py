@@ -127,7 +127,7 @@ class Effects:
         return self._found[node]
 
     def _find(self, node: Node) -> Effect:
-        if node.op in ("placeholder", "get_attr", "output"):
+        if node.op in ("placeholder", "get_attr", "output") or fake_tensors.only_logs(node):
             return Effect()
         if node.meta.get(READS_ONLY) is node.target:
             return Effect(is_random=True)

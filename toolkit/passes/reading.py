@@ -69,8 +69,8 @@ def is_used_once(node: Node) -> bool:
     return sum(map(reads_data, node.users)) == 1
 
 
-def is_undisturbed(parts: Iterable[Node]) -> bool:
-    """In a pre-grad graph: whether these nodes could all run at the place of any one of them.
+def is_undisturbed(parts: Iterable[Node], at_last: bool = False) -> bool:
+    """In a pre-grad graph: whether these nodes could all run at the place of any one of them, or just of the last.
 
     So nothing between them writes to what they read, or changes autocast or grad mode, and they write only to each
     other's results.
@@ -79,9 +79,10 @@ def is_undisturbed(parts: Iterable[Node]) -> bool:
     node, last = min(parts), max(parts)
     effects = effects_of(node.graph)
     read = [*parts, *(each for part in parts for each in part.all_input_nodes)]
-    memory = storages(read)
+    memory = set() if at_last else storages(read)
     while node <= last:
         effect = effects.of(node)
+        memory |= storages([node, *node.all_input_nodes]) if node in parts else set()
         if not effect.known or (not effect.written <= parts if node in parts else storages(effect.written) & memory):
             return False
         node = node.next

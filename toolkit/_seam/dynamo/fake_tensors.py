@@ -42,6 +42,11 @@ def expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else number
 
 
+def only_logs(node: Node) -> bool:
+    """A module that is made inside the compiled code, as in `nn.Softmax(-1)(x)`, leaves such a node."""
+    return node.target is torch._C._log_api_usage_once
+
+
 def autocasts_after(node: Node, before: tuple[Node, ...]) -> tuple[Node, ...]:
     """The autocast regions of the graph that are open after `node`, given those that were open before it."""
     if node.target is _enter_autocast:

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from toolkit._seam.inductor import flex
 from toolkit.passes.builtin import masks
 from toolkit.passes.builtin.scaling import Scaling, ScalingStep, keeps_precision, scaling_step, wide
+from toolkit.passes.constants import constant
 from toolkit.passes.definition import graph_pass
 from toolkit.passes.editing import replace
 from toolkit.passes.reading import arguments, calls, is_same_shape, is_undisturbed, is_used_once, number, value
@@ -67,7 +68,7 @@ def written_attention(root: Node) -> tuple[tuple[Any, ...], dict[str, Any]] | No
     scores = value(path[-1])
     if not all(map(is_used_once, parts)) or scores.dtype != dtype or not keeps_precision(parts, dtype):
         return None
-    if not is_same_shape(scores.shape, value(last.left).shape) or not is_undisturbed([*parts, root]):
+    if not is_same_shape(scores.shape, value(last.left).shape) or not is_undisturbed([*parts, root], at_last=True):
         return None
     if (split := _scaling_and_bias(steps)) is None:
         return None
@@ -161,18 +162,28 @@ def _steps_into(node: Node) -> Sequence[tuple[Node, ScalingStep | BiasStep]]:
     if viewed := _view_of_batches(node):
         return [(viewed[0], BiasStep("view", viewed[1]))]
     if (call := arguments(node, "add")) and call.alpha == 1:
+        if number(call.other) == 0 and isinstance(value(call.input), Tensor):
+            return [(call.input, ScalingStep(call.input))]
         found = [(call.input, BiasStep("add", call.other)), (call.other, BiasStep("add", call.input))]
     elif call := arguments(node, "masked_fill"):
-        found = [(call.input, BiasStep("fill", call.mask, number(call.value) or 0))]
+        found = [(call.input, BiasStep("fill", call.mask, _amount(call.value, node)))]
     elif (call := arguments(node, "where")) and hasattr(call, "other"):
-        found = [(call.input, BiasStep("keep", call.condition, number(call.other) or 0))]
-        found += [(call.other, BiasStep("fill", call.condition, number(call.input) or 0))]
+        found = [(call.input, BiasStep("keep", call.condition, _amount(call.other, node)))]
+        found += [(call.other, BiasStep("fill", call.condition, _amount(call.input, node)))]
     return [
         (source, step)
         for source, step in found
         if isinstance(value(source), Tensor) and isinstance(value(step.operand), Tensor) and source is not step.operand
         if value(step.operand).device == value(node).device and is_same_shape(value(source).shape, value(node).shape)
     ]
+
+
+def _amount(given: Any, at: Node) -> float:
+    """What a node fills with, if that is one number in every call. Else zero, which hides nothing."""
+    if not isinstance(value(given), Tensor):
+        return number(given) or 0
+    data = constant(given, at) if value(given).ndim == 0 else None
+    return 0 if data is None else float(data.to(value(at).dtype))
 
 
 def _scaling_and_bias(steps: list[ScalingStep | BiasStep]) -> tuple[Scaling, list[BiasStep]] | None:
