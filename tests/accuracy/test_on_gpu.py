@@ -39,3 +39,17 @@ def test_no_false_alarm_in_the_zoo(name):
     pytest.importorskip("transformers"), pytest.importorskip("timm")
     model, args, backward = ZOO[name]("cuda", small=True)
     assert_clean(tk.accuracy(model, *args, backward=backward))
+
+
+def test_memory_stays_within_three_times_the_steps():
+    pytest.importorskip("transformers")
+    model, args, _ = ZOO["gpt2"]("cuda")
+    step = torch.compile(model)
+    for _ in range(2):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        step(*args).backward()
+    peak_bytes = torch.cuda.max_memory_allocated()
+    model.zero_grad()
+    assert_clean(tk.accuracy(model, *args, backward=True))
+    assert torch.cuda.max_memory_allocated() < 3 * peak_bytes

@@ -364,7 +364,9 @@ def test_the_graph_that_is_tuned_is_that_of_the_calls_after_a_cache_is_filled():
     assert kernel.winner and "cos" not in kernel.source
 
 
-def test_a_model_is_tuned_in_batches_and_only_where_time_is_lost(monkeypatch):
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_model_is_tuned_in_batches_while_there_is_time(monkeypatch, has_time):
+    monkeypatch.setattr("toolkit.autotune.session._MOST_BEYOND_BUDGET_S", 300 if has_time else -300)
     monkeypatch.setattr(StepTuner, "room_bytes", 100_000)
     monkeypatch.setattr("toolkit.autotune.graph.steps.MODEL_LAUNCHES", 3)
 
@@ -383,7 +385,8 @@ def test_a_model_is_tuned_in_batches_and_only_where_time_is_lost(monkeypatch):
 
     record = with_emulated_gpu(EmulatedGpu("bias_gelu"), work)
     assert record.clock == "wall" and record.speedup >= 1
-    assert all(kernel.winner for kernel in record.kernels) and len(record.kernels) > 1
+    searched = sum(bool(kernel.winner) for kernel in record.kernels)
+    assert searched > 0 and (searched == len(record.kernels)) == has_time == (record.ended == "finished")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from toolkit.records.tuning import DEFAULT, KernelTuning, TuningRecord
 # It gives a batch's jobs their buffers, and returns the memory that a worker may take, if there is a limit.
 Prepare = Callable[[list[Task]], int | None]
 _LEAST_BATCH_S = 1.5
+_MOST_BEYOND_BUDGET_S = 25  # for bringing the kernels their arguments, and for their finals
 
 
 class TuningSession:
@@ -62,13 +64,19 @@ class TuningSession:
     def search(self, batches: Sequence[list[Task]], prepare: Prepare = lambda batch: None) -> None:
         """Fill in each task's trials and finalists, a batch at a time. The workers are gone afterwards."""
         left_s, weights = self.settings.budget_s, [sum(task.weight_us for task in batch) for batch in batches]
+        deadline = time.monotonic() + left_s + _MOST_BEYOND_BUDGET_S
         try:
             for place, batch in enumerate(batches):
-                if self.ended == "interrupt":
-                    break
                 budget_s = left_s * weights[place] / sum(weights[place:])
                 budget_s = max(budget_s, _LEAST_BATCH_S) if len(batches) > 1 else budget_s
-                left_s -= self._search_batch(batch, prepare(batch), budget_s, sum(weights), batch is batches[-1])
+                room = prepare(batch)
+                is_cut_short = batch is not batches[-1] and time.monotonic() + budget_s > deadline
+                left_s -= self._search_batch(batch, room, budget_s, sum(weights), is_cut_short or batch is batches[-1])
+                if self.ended == "interrupt":
+                    break
+                if is_cut_short:
+                    self.ended = "budget"
+                    break
         except KeyboardInterrupt:
             self.ended = "interrupt"
         self._workers.close()

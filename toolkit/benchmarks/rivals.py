@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -12,9 +13,13 @@ import toolkit as tk
 from toolkit._seam.inductor import setup
 from toolkit._seam.tensors import tensors_in
 from toolkit.autotune.benching import distinct_bytes
+from toolkit.autotune.measure.gpu import Gpu
+from toolkit.autotune.measure.timers import LocalLink
 from toolkit.benchmarks import liger
+from toolkit.benchmarks.turns import Turns
 from toolkit.benchmarks.workloads import BYTES_READ, Workload
 from toolkit.numerics.distances import relative_difference
+from toolkit.patching import Patches
 from toolkit.records.benchmark import Figures
 
 COMPILE_MODES = {"default": "default", "max_autotune": "max-autotune-no-cudagraphs"}
@@ -46,6 +51,23 @@ def error_from_float64(fn: Callable[..., Any], args: Sequence[torch.Tensor]) -> 
     return lambda rival: relative_difference(tensors_in(rival(*args)), exact)
 
 
+@contextmanager
+def timing_in_turns() -> Iterator[None]:
+    """With other cases, for all that times a kernel: Inductor, the tuner's worker, and the comparisons."""
+    with Turns() as turns, Patches() as patches:
+        turns.one_at_a_time(patches, *setup.inductors_timer())
+        turns.one_at_a_time(patches, Gpu, "time_functions", "time_steps")
+        turns.one_at_a_time(patches, tk, "bench")
+
+        @patches.around(LocalLink, "call")
+        def ask(original: Any, link: LocalLink, *request: Any) -> Any:
+            with nullcontext() if request[0] == "import_inductor" else turns.turn():
+                return original(link, *request)
+
+        yield
+
+
+@timing_in_turns()
 def compare(
     case: str,
     make: Callable[[str], Workload],

@@ -1,7 +1,10 @@
 """Several processes on one GPU: they compile side by side, and time one at a time."""
 
 import fcntl
-from contextlib import ExitStack
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -11,14 +14,19 @@ from toolkit.paths import cache_dir
 
 
 class Turns(ExitStack):
-    """Inside the block, a process shares the GPU with the others."""
+    """Inside the block, a process shares the GPU with the others.
+
+    `time.monotonic` stands still while it waits for its turn, so the others use up none of a tuning's budgets.
+    """
 
     def __enter__(self) -> Self:
         self._everything, self._timing = (
             self.enter_context(open(cache_dir("benchmarks") / name, "w"))  # noqa: SIM115
             for name in ("gpu.lock", "timing.lock")
         )
-        self._depth = 0
+        self._depth, self._threads, self._monotonic = 0, threading.RLock(), time.monotonic
+        self._now: Callable[[], float] = time.monotonic
+        self.enter_context(Patches()).set(time, monotonic=lambda: self._now())
         self.share_the_gpu()
         return self
 
@@ -30,16 +38,16 @@ class Turns(ExitStack):
         torch.cuda.empty_cache()
         fcntl.flock(self._everything, fcntl.LOCK_EX)
 
-    def one_at_a_time(self, patches: Patches, owner: Any, *names: str) -> None:
-        """No two processes are inside these functions at once. Another may still be compiling, and run a first step."""
-
-        def in_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """No two processes are inside this block at once. Another may still be compiling, and run a first step."""
+        with self._threads:
             if not self._depth:
                 torch.cuda.empty_cache()
-                fcntl.flock(self._timing, fcntl.LOCK_EX)
+                self._wait()
             self._depth += 1
             try:
-                return original(*args, **kwargs)
+                yield
             finally:
                 self._depth -= 1
                 if not self._depth:
@@ -47,5 +55,14 @@ class Turns(ExitStack):
                     torch.cuda.empty_cache()
                     fcntl.flock(self._timing, fcntl.LOCK_UN)
 
+    def one_at_a_time(self, patches: Patches, owner: Any, *names: str) -> None:
+        """Each call of these functions takes a turn."""
         for name in names:
-            patches.around(owner, name)(in_turn)
+            patches.set(owner, **{name: self.turn()(getattr(owner, name))})
+
+    def _wait(self) -> None:
+        stopped = self._now()
+        self._now = lambda: stopped
+        fcntl.flock(self._timing, fcntl.LOCK_EX)
+        behind_s = self._monotonic() - stopped
+        self._now = lambda: self._monotonic() - behind_s

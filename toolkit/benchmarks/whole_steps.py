@@ -16,6 +16,7 @@ from toolkit import clock
 from toolkit.autotune.builds import FunctionBuild
 from toolkit.autotune.graph import subgraph_trials
 from toolkit.autotune.measure.gpu import Gpu
+from toolkit.autotune.measure.timers import LocalLink
 from toolkit.autotune.session import TuningSession
 from toolkit.benchmarks import loss_curve
 from toolkit.benchmarks.turns import Turns
@@ -25,7 +26,7 @@ from toolkit.paths import cache_dir
 from toolkit.records.benchmark import Figures
 
 NEEDS_GPU = True
-SIDE_BY_SIDE = True  # a tuning's seconds then include its waits for the GPU
+SIDE_BY_SIDE = True  # a tuning's seconds then leave out its waits for the GPU
 
 
 def _step(compiled: Any, model: torch.nn.Module, args: Any, backward: bool) -> Callable[[], None]:
@@ -54,6 +55,25 @@ def _peak_gb(step: Callable[[], None]) -> float:
     return torch.cuda.max_memory_allocated() / 1e9
 
 
+def _watch_memory(patches: Patches) -> Callable[[], float]:
+    """What it returns gives the most that this process and its timing worker have allocated together, in GB."""
+    peaks = [0]
+    torch.cuda.reset_peak_memory_stats()
+
+    @patches.around(torch.cuda, "reset_peak_memory_stats")
+    def reset(original: Any, *device: Any) -> None:
+        peaks.append(torch.cuda.max_memory_allocated())
+        original(*device)
+
+    @patches.around(LocalLink, "call")
+    def ask(original: Any, link: LocalLink, *request: Any) -> Any:
+        if request[0] == "close":  # the end of a batch, during which this process allocates nothing
+            peaks.append(torch.cuda.memory_allocated() + original(link, "peak_bytes")[0].value)
+        return original(link, *request)
+
+    return lambda: max(*peaks, torch.cuda.max_memory_allocated()) / 1e9
+
+
 def compare(
     name: str, make: Callable[[], Any], lean: float = 0, modes: tuple[str, ...] = (), trains: bool = False
 ) -> Figures:
@@ -66,17 +86,9 @@ def compare(
         turns.one_at_a_time(patches, FunctionBuild, "launch_times")
         turns.one_at_a_time(patches, subgraph_trials, "_measure")
         turns.one_at_a_time(patches, TuningSession, "_search_batch")
-        peaks = [0]
-        torch.cuda.reset_peak_memory_stats()
-
-        @patches.around(torch.cuda, "reset_peak_memory_stats")
-        def reset(original: Any, *device: Any) -> None:
-            peaks.append(torch.cuda.max_memory_allocated())
-            original(*device)
-
-        start = time.perf_counter()
+        peak_gb, start = _watch_memory(patches), time.monotonic()
         tuning = tk.tune(model, *args, backward=backward, cuda_graphs=True, store=False, progress=False, **limit)
-        tuning_s, tuning_gb = time.perf_counter() - start, max(*peaks, torch.cuda.max_memory_allocated()) / 1e9
+        tuning_s, tuning_gb = time.monotonic() - start, peak_gb()
         tuning.save(cache_dir("benchmarks") / f"{name}_tuning.json")
         steps = {"default": default, "toolkit": _step(tuning.compiled, model, args, backward)}
         for mode in modes if lean else ("reduce-overhead", *modes):

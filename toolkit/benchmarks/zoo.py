@@ -132,6 +132,7 @@ ZOO: dict[str, Callable[..., ZooStep]] = {
     "mobilenet_infer": ImageModel("mobilenetv3_large_100", 256, train=False),
 }
 _QWEN3 = {**_LLAMA_1B, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "vocab_size": 151936}
+_PYTHIA_410M = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "vocab_size": 50304}
 # No pass was written for these.
 OTHERS: dict[str, Callable[..., ZooStep]] = {
     "distilbert": TextModel("distilbert", "MaskedLM", 32, 512, 6, autocast=True),
@@ -139,4 +140,7 @@ OTHERS: dict[str, Callable[..., ZooStep]] = {
     "opt": TextModel("opt", "CausalLM", 16, 1024, 6, autocast=True, padded=True),
     "bloom": TextModel("bloom", "CausalLM", 4, 1024, 4, config={"hidden_size": 1024, "n_head": 16}),
     "levit": ImageModel("levit_128s", 256, train=False),
+    "neox": TextModel("gpt_neox", "CausalLM", 8, 2048, 6, config=_PYTHIA_410M),
+    "mobilenetv2": ImageModel("mobilenetv2_100", 128),
+    "mixer": ImageModel("mixer_b16_224", 128),
 }

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import guards, trace_rules
 from torch._inductor import codecache, compile_fx, config, pattern_matcher, utils
 from torch._inductor.fx_passes import fuse_attention, joint_graph
+from torch._inductor.runtime import benchmarking
 
 from toolkit._seam.triton import cache
 from toolkit.patching import Patches
@@ -75,6 +76,11 @@ def compile_backward_at_once(wanted: bool) -> None:
 def cold_caches(folder: str) -> contextlib.AbstractContextManager[None]:
     """Compile from nothing inside this block. It empties Inductor's caches in memory, so it is for benchmarks alone."""
     return utils.fresh_cache(dir=folder, delete=False)
+
+
+def inductors_timer() -> tuple[Any, str]:
+    """The owner and name of the function with which Inductor times each config that it chooses among."""
+    return benchmarking.benchmarker, "benchmark_gpu"
 
 
 def use_private_caches(patches: Patches, folder: str) -> None:

@@ -68,6 +68,12 @@ class Worker:
     def copy_rate(self) -> Outcome:
         return Outcome(value=self.gpu.copy_bytes_per_us())
 
+    def peak_bytes(self) -> Outcome:
+        """The most that it has allocated since it was last asked."""
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return Outcome(value=peak)
+
     def limit_memory(self, size: int) -> Outcome:
         """Until `close`. Whoever sets a limit opens no more jobs than fit in it."""
         self._limit = self._limit or ExitStack()
