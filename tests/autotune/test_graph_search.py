@@ -386,7 +386,22 @@ def test_a_model_is_tuned_in_batches_while_there_is_time(monkeypatch, has_time):
     record = with_emulated_gpu(EmulatedGpu("bias_gelu"), work)
     assert record.clock == "wall" and record.speedup >= 1
     searched = sum(bool(kernel.winner) for kernel in record.kernels)
-    assert searched > 0 and (searched == len(record.kernels)) == has_time == (record.ended == "finished")
+    assert searched > 0 and len(record.kernels) > 1
+    assert (searched == len(record.kernels)) == has_time == (record.ended == "finished")
+
+
+def test_no_kernel_is_searched_after_an_interrupt_of_the_graph_search(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("toolkit.autotune.graph.steps.MODEL_LAUNCHES", 1)
+    monkeypatch.setattr(GraphSearch, "run", interrupt)
+
+    def work(tune):
+        return tune(torch.sin, torch.randn(4096), space={"XBLOCK": [128, 1024], "num_warps": [4]}).record
+
+    record = with_emulated_gpu(EmulatedGpu("bias_gelu"), work)
+    assert record.ended == "interrupt" and record.kernels and not any(kernel.trials for kernel in record.kernels)
 
 
 @pytest.mark.parametrize(

@@ -67,14 +67,14 @@ class TuningSession:
         deadline = time.monotonic() + left_s + _MOST_BEYOND_BUDGET_S
         try:
             for place, batch in enumerate(batches):
+                if self.ended == "interrupt":
+                    break
                 budget_s = left_s * weights[place] / sum(weights[place:])
                 budget_s = max(budget_s, _LEAST_BATCH_S) if len(batches) > 1 else budget_s
                 room = prepare(batch)
                 is_cut_short = batch is not batches[-1] and time.monotonic() + budget_s > deadline
                 left_s -= self._search_batch(batch, room, budget_s, sum(weights), is_cut_short or batch is batches[-1])
-                if self.ended == "interrupt":
-                    break
-                if is_cut_short:
+                if is_cut_short and self.ended != "interrupt":
                     self.ended = "budget"
                     break
         except KeyboardInterrupt:
