@@ -57,8 +57,13 @@ class Turns(ExitStack):
 
     def one_at_a_time(self, patches: Patches, owner: Any, *names: str) -> None:
         """Each call of these functions takes a turn."""
+
+        def in_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.turn():
+                return original(*args, **kwargs)
+
         for name in names:
-            patches.set(owner, **{name: self.turn()(getattr(owner, name))})
+            patches.around(owner, name)(in_turn)
 
     def _wait(self) -> None:
         stopped = self._now()
