@@ -9,6 +9,7 @@ import toolkit as tk
 from tests.autotune import kernels
 from tests.autotune.emulated import EmulatedGpu, recorded_times, with_emulated_gpu
 from toolkit.autotune import rewrites
+from toolkit.autotune.select import finalists
 from toolkit.autotune.select.final_comparison import fastest
 from toolkit.errors import ToolkitWarning
 from toolkit.records.timing import Timing
@@ -79,6 +80,30 @@ def test_a_faster_rewrite_wins_only_if_it_is_as_close_to_float64():
     (kernel,) = with_emulated_gpu(emulated, work).kernels
     assert {trial.status for trial in kernel.trials if trial.variant == "rough_sine"} == {"inaccurate"}
     assert kernel.winner.variant in ("same_sine", "evict_first+same_sine") and kernel.winner.error < 1e-7
+
+
+def test_finalists_that_keep_failing_do_not_crowd_out_a_slower_winner():
+    """One slow config of the rewrite is accurate, so its others are timed. More of them fail than three finals hold."""
+
+    def blur(source, config, tensors):
+        if "-tl_math" in source and place(config) != (1024, 1):
+            tensors[-1].mul_(1.00002)
+
+    def work(tune):
+        @rewrites.rewrite
+        def same_sine(kernel):
+            rewrites.need(kernel.replace("tl_math.sin($x)", "-tl_math.sin(-$x)"), "a sine")
+
+        finalists.FINALISTS = 1
+        return tune(wave, torch.randn(4096), space={"XBLOCK": [256, 512, 1024], "num_warps": [1, 2]}).record
+
+    emulated = gpu(blur)
+    emulated.times = {(block, warps): 100.0 for block in (256, 512, 1024) for warps in (1, 2)}
+    emulated.times |= {(512, 2): 50.0, (1024, 1): 1000.0}
+    emulated.speedup = lambda source: 10 if "-tl_math" in source else 1
+    (kernel,) = with_emulated_gpu(emulated, work).kernels
+    assert min(trial.median_us for trial in kernel.trials if trial.status == "ok") < 50
+    assert (kernel.winner.variant, place(kernel.winner.config)) == ("default", (512, 2))
 
 
 class Tagged(torch.Tensor):

@@ -26,8 +26,8 @@ class OutputChecker:
             return
         if not self.task.trusted:
             self._resolve_disagreement()
-        for _ in range(3):  # if the finalists fail their second check, the next fastest get their turn
-            if self.task.reference is None or self._final():
+        for attempt in range(3):  # if the finalists fail their second check, the next fastest get their turn
+            if self.task.reference is None or self._final(every_variant=attempt > 0):
                 return
 
     def _ask(self, request: str, *args: object) -> Outcome:
@@ -82,10 +82,10 @@ class OutputChecker:
             taken = f"The answer of {len(right)} of {len(everyone)} was taken" if right else "None could be preferred"
             task.notes.append(f"The configs of {task.about.name} give different results. {taken}. {_ADVICE}")
 
-    def _final(self) -> bool:
+    def _final(self, every_variant: bool) -> bool:
         """Returns whether the ranking stands."""
         task = self.task
-        finalists = self._finalists()
+        finalists = self._finalists(every_variant)
         if not finalists:
             return True
         outcome = self._ask("final", task.reference, [task.candidate(trial) for trial in finalists])
@@ -103,12 +103,14 @@ class OutputChecker:
             task.finalists = rank(task, [result for result in results if isinstance(result, Finalist)])
         return not failed and not outcome.status
 
-    def _finalists(self) -> list[Trial]:
+    def _finalists(self, every_variant: bool) -> list[Trial]:
+        """With `every_variant`, the fastest of each is one: a variant that keeps failing must not fill a final."""
         task = self.task
         passed = sorted(task.with_status("ok"), key=lambda trial: trial.median_us or 0)
         fastest = [trial for trial in passed[:FINALISTS] if trial.median_us <= CLOSE * passed[0].median_us]  # type: ignore[operator]
         named = [t for t in passed if t.variant == DEFAULT and t.config in (task.about.default, *task.favoured)]
-        return fastest + [trial for trial in named if trial not in fastest]
+        leaders = {trial.variant: trial for trial in reversed(passed)} if every_variant else {}
+        return [trial for trial in passed if trial in (*fastest, *named, *leaders.values())]
 
 
 def _gaps(coverage: Coverage) -> str:
