@@ -1,5 +1,6 @@
 """What the tuner assumes of Inductor and Triton, checked for a GPU that is not here."""
 
+import inspect
 import shutil
 import threading
 from functools import partial
@@ -9,13 +10,13 @@ import pytest
 import torch
 import triton
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.runtime import compile_tasks
+from torch._inductor.runtime import benchmarking, compile_tasks, triton_heuristics
 from torch.nn.attention.flex_attention import flex_attention
 from triton.backends.compiler import GPUTarget
 
 from tests.autotune import kernels
 from tests.support import on_target
-from toolkit._seam.inductor import autotuners
+from toolkit._seam.inductor import autotuners, setup
 from toolkit._seam.inductor.backend import check_options
 from toolkit._seam.triton import cache, driver
 from toolkit.autotune.tasks import launch_spaces
@@ -177,6 +178,27 @@ def test_a_winner_is_the_binary_that_was_timed_and_inductor_searches_no_further(
 
     launched, timed, count = on_target("h100", work)
     assert launched == timed and count == 1
+
+
+def test_configs_of_one_kernel_share_its_function_and_nothing_that_a_launch_changes(softmax):
+    def work():
+        proposed = list(softmax.autotuner.configs)
+        one, other = (softmax.fixed({"XBLOCK": 1, "R0_BLOCK": block, "num_warps": 4}) for block in (1024, 2048))
+        for each in (one, other):
+            each._precompile_worker()
+        assert one.fn is other.fn and one.lock is not other.lock
+        assert softmax.autotuner.configs == proposed and not softmax.autotuner.compile_results
+        assert softmax.autotuner.inductor_meta.get("dynamic_scale_rblock", True)
+        return [[result.config.kwargs["R0_BLOCK"] for result in each.compile_results] for each in (one, other)]
+
+    assert on_target("h100", work) == [[1024], [2048]]
+
+
+def test_inductor_times_its_configs_with_the_function_that_the_benchmarks_lock():
+    owner, name = setup.inductors_timer()
+    assert triton_heuristics.benchmarker is owner
+    assert "benchmarker.benchmark(" in inspect.getsource(triton_heuristics.CachingAutotuner.bench)
+    assert f"self.{name}(" in inspect.getsource(benchmarking)
 
 
 def test_a_timing_worker_finds_what_the_build_pool_compiled(softmax, tmp_path, monkeypatch):

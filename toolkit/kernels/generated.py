@@ -118,7 +118,7 @@ class GeneratedKernel(KernelSource):
     def fixed(self, config: Config, device: int | None = None) -> Any:
         """Inductor's object for this one config, loaded on the GPU that the text names, or on `device`."""
         kernel, rest = self.configured(config)
-        return autotuners.load_fixed(kernel.text, self.name, rest, device)
+        return autotuners.fixed_copy(kernel.autotuner, rest, device)
 
     def launcher(self, config: Config, device: int) -> Callable[..., object]:
         """`launch(*args, stream=)`: the function that Inductor's wrapper calls."""

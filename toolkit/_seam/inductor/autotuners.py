@@ -1,5 +1,6 @@
 """Inductor's object for one kernel, the CachingAutotuner: from text, and on to a binary. None of it needs a GPU."""
 
+import copy
 import os
 import re
 import sys
@@ -77,9 +78,10 @@ def load(source: str, name: str) -> Any:
     return kernel
 
 
-def load_fixed(source: str, name: str, config: Any, device: int | None) -> Any:
-    """A kernel that launches one config through Inductor's own launcher, and that Inductor does not tune again."""
-    kernel, config = load(source, name), as_config(config)
+def fixed_copy(loaded: Any, config: Any, device: int | None) -> Any:
+    """From a result of `load`: a kernel that launches one config by Inductor's own launcher, and is not tuned again."""
+    # Copies share the Triton function, or each trial would parse and hash it again.
+    kernel, config = copy.deepcopy(loaded, {id(loaded.fn): loaded.fn}), as_config(config)
     kernel.configs, kernel.save_cache_hook = [config], None
     searches = (
         "coordinate_descent_tuning",

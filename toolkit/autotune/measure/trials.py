@@ -1,7 +1,7 @@
 """Checking and timing the configs of one kernel, inside a timing worker."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from toolkit.autotune.measure.buffers import GuardedBuffers
 from toolkit.autotune.measure.float64 import Float64Reference, RelativeErrors
 from toolkit.autotune.measure.gpu import Gpu
 from toolkit.autotune.space import identity
-from toolkit.kernels.triton_ir import PointerUses, pointer_uses
+from toolkit.kernels.triton_ir import pointer_uses
 from toolkit.records.timing import Timing
 from toolkit.records.tuning import DEFAULT, Finalist
 
@@ -24,14 +24,6 @@ TRIAL_ROUNDS, FINAL_ROUNDS, FINAL_CHECKS = 7, 41, 2
 
 class _BadReference(Exception):
     """The user's function raised."""
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    """A candidate that is ready on the GPU."""
-
-    launch: Callable[..., object]
-    uses: PointerUses
 
 
 class TrialRunner:
@@ -45,17 +37,19 @@ class TrialRunner:
         self._learnt = Outcome()
         self._float64: Float64Reference | None = None
         self._errors: dict[str, RelativeErrors] = {}
-        self._loaded: dict[tuple[str, str], _Loaded] = {}
+        self._loaded: dict[tuple[str, str], Callable[..., object]] = {}
         self._launch_us = 0.0
 
     def learn(self, reference: Launchable) -> Outcome:
         """Learn what is expected. With the user's function, `reference` only says which arguments are outputs."""
         if reference != self._reference:
             self._reference = None
-            loaded = self._load(reference)
-            launch = loaded.launch if self.job.reference is None else self._users_reference(loaded)
+            launch = self._load(reference)
+            uses = pointer_uses(reference.program.compile(reference.config).asm["ttir"], len(self.job.views))
+            if self.job.reference is not None:
+                launch = self._users_reference(uses.writes)
             try:
-                self._learnt = self.buffers.learn(partial(self._run, launch), loaded.uses.reads, loaded.uses.writes)
+                self._learnt = self.buffers.learn(partial(self._run, launch), uses.reads, uses.writes)
             except _BadReference as error:
                 return Outcome("crashed", f"reference= failed: {error}", NOT_RUN)
             self._reference = None if self._learnt.status else reference
@@ -97,7 +91,7 @@ class TrialRunner:
         slack = self.job.slack if candidate.approximate else 0.0
         if candidate.variant != DEFAULT and self._float64 is None and not self._run_in_float64():
             return Outcome("inaccurate", "the GPU has no room for the float64 result that a rewrite is measured by")
-        verdict = self.buffers.judge(partial(self._run, self._load(candidate).launch), 8 * slack)
+        verdict = self.buffers.judge(partial(self._run, self._load(candidate)), 8 * slack)
         if verdict.status or candidate.variant == DEFAULT or self._float64 is None:
             return verdict
         if candidate.variant not in self._errors:
@@ -117,28 +111,27 @@ class TrialRunner:
     def _run_in_float64(self) -> bool:
         try:
             if self.job.twin is not None:
-                twin = self._load(self.job.twin).launch
+                twin = self._load(self.job.twin)
                 self._float64 = Float64Reference(self.buffers, lambda *args: self._run(twin, args))
         except torch.OutOfMemoryError:
             torch.cuda.empty_cache()
         return self._float64 is not None
 
-    def _load(self, candidate: Launchable) -> _Loaded:
+    def _load(self, candidate: Launchable) -> Callable[..., object]:
         key = candidate.variant, identity(candidate.config)
         if key not in self._loaded:
             if candidate.files:
                 cache.import_files(*candidate.files)
-            ttir = candidate.program.compile(candidate.config).asm["ttir"]
-            self._loaded[key] = _Loaded(self.gpu.load(candidate), pointer_uses(ttir, len(self.job.views)))
+            self._loaded[key] = self.gpu.load(candidate)
         return self._loaded[key]
 
-    def _users_reference(self, loaded: _Loaded) -> Callable[..., object]:
+    def _users_reference(self, writes: Collection[int]) -> Callable[..., object]:
         function = cloudpickle.loads(self.job.reference)
         names = [view.name for view in self.job.views]
 
         def launch(*tensors: torch.Tensor) -> None:
             try:
-                function(dict(zip(names, tensors, strict=True)), loaded.uses.writes)
+                function(dict(zip(names, tensors, strict=True)), writes)
             except Exception as error:
                 raise _BadReference(f"{error!r:.200}") from None
 
@@ -150,6 +143,6 @@ class TrialRunner:
         )
 
     def _time(self, candidates: Sequence[Launchable], rounds: int) -> list[Timing]:
-        calls = [partial(self._load(candidate).launch, *self.buffers.args) for candidate in candidates]
+        calls = [partial(self._load(candidate), *self.buffers.args) for candidate in candidates]
         before = partial(self.buffers.reset, self.buffers.reset_between_timings)
         return self.gpu.time_launches(calls, rounds, before=before)
